@@ -3,9 +3,11 @@
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
 use crate::base::context;
 use crate::base::error::Error;
-use crate::protocol::scope::{Callback, Ended, Ending, Scope, TRANSACTION};
+use crate::protocol::scope::{Callback, Ended, Ending, Scope, TRANSACTION, Unentered};
 
 /// Collects the cache writes of one database transaction, and applies them when it commits.
 ///
@@ -35,6 +37,7 @@ use crate::protocol::scope::{Callback, Ended, Ending, Scope, TRANSACTION};
 #[must_use = "a guard that is dropped discards its cache writes"]
 pub struct CommitGuard {
     handle: GuardHandle,
+    unentered: Mutex<Option<Unentered>>,
     marked: AtomicBool,
     /// How it ends if it is dropped now; `None` once it has ended.
     ending: Option<Ending>,
@@ -65,13 +68,17 @@ pub struct GuardHandle(pub(crate) Scope);
 
 impl CommitGuard {
     /// A guard for a new transaction. It is independent of any guard around it.
+    #[track_caller]
     pub fn new() -> Self {
-        Self::of(Scope::new())
+        let guard = Self::of(Scope::new());
+        *guard.unentered.lock() = Some(Unentered::new(guard.handle.0.clone()));
+        guard
     }
 
-    fn of(scope: Scope) -> Self {
+    pub(crate) fn of(scope: Scope) -> Self {
         Self {
             handle: GuardHandle(scope),
+            unentered: Mutex::default(),
             marked: AtomicBool::new(false),
             ending: Some(Ending::RolledBack),
         }
@@ -84,14 +91,17 @@ impl CommitGuard {
 
     /// Runs `future` inside the transaction: its cache writes are collected, and what it loads is
     /// neither stored nor shared.
+    ///
+    /// A guard that ends without any scope evicts what its task wrote meanwhile, and its commit
+    /// logs a warning.
     pub fn scope<F: IntoFuture>(&self, future: F) -> impl Future<Output = F::Output> + use<F> {
-        self.handle.scope(future)
+        self.enter().scope(future)
     }
 
     /// A guard for a savepoint. Its `commit` passes what it collected to this guard, and dropping
     /// it discards that.
     pub fn savepoint(&self) -> Self {
-        self.handle.savepoint()
+        self.enter().savepoint()
     }
 
     /// Places the fences for what has been collected, ahead of the commit.
@@ -177,8 +187,19 @@ impl CommitGuard {
         self.end(Ending::RolledBack).round.send().await;
     }
 
+    fn enter(&self) -> &GuardHandle {
+        if let Some(unentered) = self.unentered.lock().take() {
+            unentered.enter();
+        }
+        &self.handle
+    }
+
     fn end(&mut self, ending: Ending) -> Ended {
         self.ending = None;
+        let unentered = self.unentered.get_mut().take();
+        if let Some(unentered) = unentered.filter(|_| ending != Ending::RolledBack) {
+            unentered.commit();
+        }
         self.handle.0.end(ending)
     }
 }
@@ -196,6 +217,7 @@ impl CommitGuard {
 }
 
 impl Default for CommitGuard {
+    #[track_caller]
     fn default() -> Self {
         Self::new()
     }

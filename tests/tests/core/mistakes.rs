@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use aftercommit::{
     Breaker, Cache, CommitGuard, Rejected, TestClock, cache_evict, cache_put, cacheable,
 };
-use aftercommit_tests::{Gate, Logs};
+use aftercommit_tests::{Gate, Logs, eventually};
 
 use crate::support::*;
 
@@ -18,6 +18,8 @@ on_both_stores!(
     a_tag_meets_its_other_spellings,
     a_direct_eviction_can_survive_a_cancelled_handler,
     a_commit_behind_the_guard_is_covered_by_evict_on_rollback,
+    a_guard_that_is_never_entered_evicts_what_its_task_wrote,
+    a_guard_that_is_entered_leaves_earlier_writes_alone,
     each_instance_of_a_generic_function_gets_its_own_value,
     a_guard_that_is_declared_read_only_fills_what_has_not_been_written,
 );
@@ -193,6 +195,57 @@ async fn a_commit_behind_the_guard_is_covered_by_evict_on_rollback(site: Site) {
         let left = cache.get_many(&[1, 2, 3]).await.into_values();
         assert_eq!(left.sum::<u32>(), if evicts { 0 } else { 3 });
     }
+}
+
+async fn a_guard_that_is_never_entered_evicts_what_its_task_wrote(site: Site) {
+    #[cache_evict(cache, key = 1, after_commit)]
+    async fn update(cache: &Numbers) {}
+    let (here, there) = site.pair(numbers()).await;
+    let (row, guard) = (Row::cached(1, &here).await, CommitGuard::new());
+    update(&here).await;
+    assert_eq!(row.read(&there).await, 1, "a reader caches the old row again");
+    guard.commit(row.commit(2)).await.unwrap();
+    assert_eq!((row.read(&here).await, row.read(&there).await), (2, 2));
+
+    let rolled_back = CommitGuard::new();
+    here.put(&1, 99).await;
+    drop(rolled_back);
+    assert_eq!(row.read(&here).await, 2);
+    eventually("the eviction arrives", async || row.read(&there).await == 2).await;
+}
+
+async fn a_guard_that_is_entered_leaves_earlier_writes_alone(site: Site) {
+    let (here, there) = site.pair(numbers()).await;
+    let (entered, with_savepoint) = (CommitGuard::new(), CommitGuard::new());
+    here.put(&1, 1).await;
+    entered.scope(async {}).await;
+    drop(with_savepoint.savepoint());
+    commit(entered).await;
+    commit(with_savepoint).await;
+    assert_eq!(there.get(&1).await, Some(1));
+}
+
+#[tokio::test]
+async fn a_commit_of_a_guard_that_was_never_entered_warns_once_and_says_where() {
+    let (logs, cache) = (Logs::capture(), Numbers::local("unentered"));
+    let warnings = |line: u32| logs.containing(&format!("{}:{line}:", file!())).len();
+    for _ in 0..2 {
+        let (guard, line) = (CommitGuard::new(), line!());
+        commit(guard).await;
+        assert_eq!(warnings(line), 1);
+    }
+    let (marked, line) = (CommitGuard::default(), line!());
+    marked.on_commit(|| {});
+    cache.evict(&1).await;
+    marked.mark_committed();
+    drop(marked);
+    assert_eq!(warnings(line), 1);
+
+    let (only_a_callback, dropped, line) = (CommitGuard::new(), CommitGuard::new(), line!());
+    only_a_callback.on_commit(|| {});
+    commit(only_a_callback).await;
+    drop(dropped);
+    assert_eq!(warnings(line), 0);
 }
 
 async fn each_instance_of_a_generic_function_gets_its_own_value(site: Site) {

@@ -49,7 +49,7 @@ impl<T> Open<T> {
         let (nested, address) = (S::is_savepoint(&tx), address_of(S::connection(&mut tx)));
         let around = || Scope::on(parent.unwrap_or(address)).map(GuardHandle);
         let guard = match nested.then(|| around().or_else(CommitGuard::current)) {
-            None => CommitGuard::new(),
+            None => CommitGuard::of(Scope::new()),
             Some(Some(around)) => around.savepoint(),
             Some(None) => {
                 let _ = S::rollback(*tx).await;

@@ -2,6 +2,7 @@
 
 mod open;
 mod touched;
+mod unentered;
 
 use std::mem::take;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use crate::state::Core;
 use crate::store::{Holder, Round};
 pub(crate) use open::Listing;
 use touched::Touched;
+pub(crate) use unentered::Unentered;
 
 /// The most values that a transaction keeps for storing, in case it turns out to write nothing.
 const MOST_HELD_BACK: usize = 1000;

@@ -42,12 +42,25 @@ impl Listing {
     /// One that `roams` has no closure to mark its scope.
     pub(crate) fn new(scope: Scope, connection: usize, roams: bool) -> Self {
         scope.attach(roams);
+        let listing = Self::open(scope, roams);
+        listing.add(User::Connection(connection));
+        listing
+    }
+
+    pub(super) fn of_task(scope: Scope) -> Self {
+        Self::open(scope, true)
+    }
+
+    fn open(scope: Scope, roams: bool) -> Self {
         LISTINGS.fetch_add(1, SeqCst);
         ROAMING.fetch_add(usize::from(roams), SeqCst);
         let listing = Self { scope, users: Mutex::default(), roams };
-        listing.add(User::Connection(connection));
         listing.add_running_task();
         listing
+    }
+
+    pub(super) fn scope(&self) -> &Scope {
+        &self.scope
     }
 
     pub(crate) fn add_running_task(&self) {
@@ -93,6 +106,12 @@ impl Scope {
 
     /// Those from `begin` that the running task has used.
     pub(crate) fn of_running_task() -> Vec<Self> {
+        let mut scopes = Self::listed_for_task();
+        scopes.retain(Self::is_attached);
+        scopes
+    }
+
+    pub(super) fn listed_for_task() -> Vec<Self> {
         if ROAMING.load(SeqCst) == 0 {
             return Vec::new();
         }

@@ -8,6 +8,7 @@ use crate::base::clock::Tick;
 use crate::base::key::{Key, Kind, Target, Value};
 use crate::protocol::frame::Frame;
 use crate::protocol::placement::{Parameters, Placement};
+use crate::protocol::scope::Unentered;
 use crate::state::{Core, Dependencies, Prepared, Source, Tallied};
 use crate::store::{Holder, Op, Pending, Round};
 
@@ -235,6 +236,7 @@ impl Call {
             scope.record(writes, &mut round);
         } else {
             self.placement.scopes().iter().for_each(|scope| scope.repeat_at_end(&writes));
+            Unentered::tell(&writes);
             let unguarded = matches!(self.placement, Placement::Unsure { unguarded: true, .. });
             let plan = Plan::new(self.holder, &writes);
             self.token_claims.hand_over(&plan);

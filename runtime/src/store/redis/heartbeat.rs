@@ -60,8 +60,11 @@ pub(super) async fn run(
     };
     let mut echo = session.echo.clone();
     tokio::select! {
-        Err(failure) = heart.run() => failure,
+        // The client takes the end of a sharded subscription for the reply to its next command.
+        // That is no refusal, so writes must wait for the next session and not fail.
+        biased;
         _ = echo.wait_for(Option::is_none) => Failure::Closed("the subscription ended".into()),
+        Err(failure) = heart.run() => failure,
     }
 }
 
@@ -185,7 +188,8 @@ impl Heart<'_> {
             self.informed = sent;
         }
         // A new slot map pokes.
-        let moved = poked && own_keys(shared, node, "salt", 1) != [&*known.salt_key];
+        let moved =
+            poked && own_keys(shared, node, "salt").next().as_ref() != Some(&known.salt_key);
         let same = salt == Some(&known.salt) && !node.suspect.load(SeqCst) && !moved;
         Ok(if same { Beat::Same } else { Beat::Changed })
     }
@@ -213,6 +217,9 @@ impl Heart<'_> {
     }
 
     /// A cluster passes a `PUBLISH` to every node, and an `SPUBLISH` only within its shard.
+    ///
+    /// A former channel is kept: if its slot moved as we left it, two replies would come for one
+    /// command. Keeping it costs one reconnection, if that slot ever moves.
     async fn subscribe_in_slot(&self, salt_key: &str) -> Result<Option<String>, Failure> {
         let tag = salt_key.rfind('{').map_or("", |start| &salt_key[start..]);
         let channel = format!("{}:{tag}", self.session.pulse);

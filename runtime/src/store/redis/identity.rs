@@ -31,14 +31,14 @@ pub(super) struct Identity {
 }
 
 /// How many slots to try for one that is not being moved. A resharding can move many at once.
-pub(super) const SLOTS_TO_TRY: usize = 64;
+const SLOTS_TO_TRY: usize = 64;
 
 /// Names of this kind that `node` can hold. The first is used unless its slot is being moved.
-pub(super) fn own_keys(shared: &Shared, node: &Node, kind: &str, count: usize) -> Vec<String> {
-    let map = shared.map.load();
-    let owned = |slot| map.owner(slot).is_some_and(|owner| std::ptr::eq(&**owner, node));
-    let name = |tag| format!("{}:!{kind}:{{{tag}}}", shared.namespace);
-    slots::hash_tags(owned).take(count).map(name).collect()
+pub(super) fn own_keys(shared: &Shared, node: &Node, kind: &str) -> impl Iterator<Item = String> {
+    let map = shared.map.load_full();
+    let owned = move |slot| map.owner(slot).is_some_and(|owner| std::ptr::eq(&**owner, node));
+    let name = move |tag| format!("{}:!{kind}:{{{tag}}}", shared.namespace);
+    slots::hash_tags(owned).take(SLOTS_TO_TRY).map(name)
 }
 
 /// A script that is run once, where a salt is made. Redis neither saves nor replicates its cache
@@ -105,7 +105,7 @@ impl Identity {
         let suspect = node.suspect.load(SeqCst);
 
         let mut failure = Failure::Refused("this server owns no slot".into());
-        for salt_key in own_keys(shared, node, "salt", SLOTS_TO_TRY) {
+        for salt_key in own_keys(shared, node, "salt") {
             // Always a new one, so that a flush changes the epoch for every instance.
             let offer = format!("{:016x}", rand::random::<u64>());
             let call = |mode: &str| {

@@ -7,7 +7,7 @@ use redis::Value;
 use super::Shared;
 use super::connection::{Connection, Failure, is_cross_slot, is_redirection, refusal};
 use super::endpoint::Topology;
-use super::identity::{SLOTS_TO_TRY, own_keys};
+use super::identity::own_keys;
 use super::node::Node;
 use super::script::{self, Guard, Preamble};
 use super::session::Echo;
@@ -35,10 +35,10 @@ pub(super) async fn run(
 ) -> Result<Split, Failure> {
     let preamble =
         Preamble { channel: pulse.into(), greeting: FIRST_BEAT.to_string(), ..shared.preamble };
-    let keys = own_keys(shared, node, "probe", SLOTS_TO_TRY);
+    let keys = || own_keys(shared, node, "probe");
     let mut tried = Err(Failure::Refused("this server owns no slot".into()));
-    for key in &keys {
-        let replies = connection.send(&steps(&preamble, key)).await?;
+    for key in keys() {
+        let replies = connection.send(&steps(&preamble, &key)).await?;
         let is_sound = |reply: &&Value| match refusal(reply) {
             Some((code, _)) => matches!(code, "OOM" | "NOSCRIPT"),
             None => true,
@@ -63,7 +63,7 @@ pub(super) async fn run(
     }
     match shared.topology {
         Topology::Cluster => Ok(Split { scripts: true, reads: true }),
-        _ => find_split(connection, &keys[..keys.len().min(3)]).await,
+        _ => find_split(connection, &Vec::from_iter(keys().take(3))).await,
     }
 }
 

@@ -120,8 +120,8 @@ pub(super) enum Event {
     ClockRate(f64),
     Read(Read),
     Write(WriteId, Step, Time),
-    /// The last moment before the manager reported trouble with Redis.
-    LostRedis(Time),
+    /// The last moment before the manager reported trouble with Redis, and its last error then.
+    LostRedis(Time, String),
     /// The manager is connected and has nothing left to deliver.
     FoundRedis(Time),
     /// A call failed, panicked or never returned.
@@ -165,7 +165,7 @@ pub(super) fn replay(path: &Path, mut each: impl FnMut(Event)) -> anyhow::Result
 }
 
 /// Something that the checker breaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Fault {
     /// An instance is killed between a commit and its release.
     KillWriter,

@@ -160,7 +160,8 @@ async fn record_outages(manager: CacheManager, shared: Arc<Shared>) {
         let good = stats.bus == BusState::Connected && stats.store_errors == errors;
         errors = stats.store_errors;
         if !lost && !good {
-            shared.recorder.record(&Event::LostRedis(last_good));
+            let why = stats.last_store_error.unwrap_or_default();
+            shared.recorder.record(&Event::LostRedis(last_good, why));
             lost = true;
         } else if lost && good && stats.undelivered_writes == 0 {
             shared.recorder.record(&Event::FoundRedis(now()));

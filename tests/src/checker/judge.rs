@@ -22,8 +22,9 @@ pub(super) struct Life {
     pub ended: Time,
     /// The speed of its clock, by which it measures `max_staleness`.
     pub rate: f64,
-    /// When its manager reported being cut off; one that it did not outlive ends at `Time::MAX`.
-    pub outages: Vec<(Time, Time)>,
+    /// When and why its manager reported being cut off. One that it did not outlive ends at
+    /// `Time::MAX`.
+    pub outages: Vec<(Time, Time, String)>,
 }
 
 #[derive(Debug)]
@@ -95,7 +96,7 @@ impl Judge {
             Event::ClockRate(rate) => self.lives[life].rate = rate,
             Event::Read(read) => self.reads.push((life, read)),
             Event::Write(id, step, time) => self.hear_step(life, id, step, time),
-            Event::LostRedis(time) => outages.push((time, Time::MAX)),
+            Event::LostRedis(time, why) => outages.push((time, Time::MAX, why)),
             Event::FoundRedis(time) => outages.last_mut().expect("lost first").1 = time,
             Event::Failure(why) => self.report.violation(Guarantee::G6, || why),
         }

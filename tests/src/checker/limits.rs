@@ -54,8 +54,8 @@ pub(super) fn excuse(
     let noticed = moment_after(announced);
     let was_cut_off = |recovered: Time| {
         let outages = writer.outages.iter();
-        outages.filter(|(lost, found)| *lost < noticed && write.began < *found).any(
-            |&(_, found)| {
+        outages.filter(|(lost, found, _)| *lost < noticed && write.began < *found).any(
+            |&(_, found, _)| {
                 let died_cut_off = found == Time::MAX && writer.ended < recovered;
                 until(if died_cut_off { expiry } else { found.min(recovered) })
             },

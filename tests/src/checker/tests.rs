@@ -84,7 +84,7 @@ impl Case {
             step.into_iter().for_each(|step| judge.hear(Event::Write(1, step, ms(at))));
         }
         if let Some((lost, found)) = self.outage {
-            judge.hear(Event::LostRedis(ms(lost)));
+            judge.hear(Event::LostRedis(ms(lost), String::new()));
             judge.hear(Event::FoundRedis(ms(found)));
         }
         if self.reader != 0 {

@@ -4,7 +4,7 @@ mod peer;
 
 use std::process::ExitCode;
 
-use aftercommit_tests::checker::{self, Plan};
+use aftercommit_tests::checker::{self, Fault, Plan};
 use aftercommit_tests::{Binary, Topology};
 use clap::{Args, Parser};
 
@@ -32,6 +32,9 @@ struct Run {
     /// The least number of faults [default: one of each kind]
     #[arg(long)]
     faults: Option<usize>,
+    /// Inject only this kind of fault
+    #[arg(long, value_enum)]
+    only: Option<Fault>,
     /// The least number of operations
     #[arg(long, default_value_t = 0)]
     operations: u64,
@@ -47,12 +50,14 @@ struct Run {
 }
 
 impl Run {
-    fn plan(&self) -> Plan {
-        let plan = if self.evict_after_commit {
+    fn plan(&self) -> anyhow::Result<Plan> {
+        let mut plan = if self.evict_after_commit {
             Plan::evict_after_commit(self.seed)
         } else {
             Plan::new(self.topology, self.seed)
         };
+        plan.kinds.retain(|kind| self.only.is_none_or(|only| only == *kind));
+        anyhow::ensure!(!plan.kinds.is_empty(), "this run cannot have that kind of fault");
         let binary = match &*self.server {
             "redis8" => Binary::Redis8,
             "valkey" => Binary::Valkey,
@@ -60,7 +65,7 @@ impl Run {
         };
         let faults = self.faults.unwrap_or(plan.faults);
         let Self { operations, audit, slow_clocks, .. } = *self;
-        Plan { binary, faults, operations, audit, slow_clocks, ..plan }
+        Ok(Plan { binary, faults, operations, audit, slow_clocks, ..plan })
     }
 }
 
@@ -68,7 +73,7 @@ impl Run {
 async fn main() -> anyhow::Result<ExitCode> {
     match Command::parse() {
         Command::Run(run) => {
-            let report = checker::check(&std::env::current_exe()?, &run.plan()).await?;
+            let report = checker::check(&std::env::current_exe()?, &run.plan()?).await?;
             print!("{report}");
             if !report.violations.is_empty() {
                 return Ok(ExitCode::FAILURE);

@@ -149,6 +149,16 @@ async fn a_write_in_doubt_keeps_a_fence(bench: Bench) {
     assert_eq!(bench.read().await.fences, 1);
 }
 
+async fn each_of_many_fences_stands_until_it_is_lifted(bench: Bench) {
+    let writers = [1, 2, 3, 4, 5, 6].map(|instance| Holder(instance, 2));
+    bench.expect(writers.map(|writer| (fence(writer), Yes))).await;
+    for (lifted, writer) in writers.into_iter().enumerate() {
+        assert_eq!(bench.read().await.fences, writers.len() - lifted);
+        bench.expect([(acquire(A), No), (evict(writer), No)]).await;
+    }
+    bench.expect([(acquire(A), Yes)]).await;
+}
+
 async fn a_token_lasts_until_it_is_written(bench: Bench) {
     let bench = bench.on_a_tag();
     let first = bench.answer(watch()).await.token;
@@ -188,6 +198,7 @@ macro_rules! suite {
             a_put_needs_its_claim_and_no_other_fence,
             a_late_claim_needs_a_key_that_nobody_wrote,
             a_write_in_doubt_keeps_a_fence,
+            each_of_many_fences_stands_until_it_is_lifted,
             a_token_lasts_until_it_is_written
         );
         suite!($start, SHORT: only_what_is_renewed_outlasts_the_lease);
@@ -291,6 +302,19 @@ mod redis {
             let (ours, theirs) = (redis.answer(op.clone()).await, memory.answer(op).await);
             assert_eq!((ours.verdict, ours.lease), (theirs.verdict, theirs.lease), "step {step}");
             assert_eq!(redis.read().await.fences, memory.read().await.fences, "step {step}");
+        }
+    }
+
+    /// The script reads only the start of a record.
+    #[tokio::test]
+    async fn a_value_of_any_size_stays_whole_while_leases_come_and_go() {
+        let bench = start(LONG).await;
+        for size in (0..100).chain([5000]) {
+            let entry = Vec::from_iter((0..size).map(|at| (at % 200) as u8));
+            let payload = Payload { content: Content::Entry(entry.clone()), life: LONG };
+            bench.expect([(force(A), Yes), (Op::Fill { lease: A, payload }, Yes)]).await;
+            bench.expect([(force(B), Yes), (claim(C), Yes), (Op::Abandon(C), Yes)]).await;
+            assert_eq!(bench.read().await.entry, entry);
         }
     }
 

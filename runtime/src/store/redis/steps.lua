@@ -1,85 +1,111 @@
 -- Runs one protocol step on each of KEYS. ../memory.rs has the same rules, script.rs packs the
 -- arguments, and docs/redis-layout.md describes the record. Times are this server's, in µs.
+--
+-- Steps are most of the server's work, and a step's is mostly calls and new strings. So it makes
+-- few of either, and compares numbers where `math.max` would read better.
 
 local MAGIC, HEAD, HOLD = 'AC\1', '>c3Hdddd', '>c1c16d'
 local HEAD_SIZE, HOLD_SIZE = 37, 25
 local NOBODY, DOUBT = string.rep('\0', 16), string.rep('\255', 16)
 local DAY = 86400e6
--- A record is read only this far, unless the rest is to be kept.
-local START_SIZE = 1024
--- Steps are most of the server's work. A local is quicker than a global, and a number takes longer
--- to pass to a command than its text does.
-local START_END = tostring(START_SIZE - 1)
-local call, try, pack, unpack, next = redis.call, redis.pcall, struct.pack, struct.unpack, next
-local sub, find, format, max, ceil = string.sub, string.find, string.format, math.max, math.ceil
+-- A record is read only this far, unless the rest is to be kept or it has more holds. That leaves
+-- more of a value than a token or a handle has.
+local START_SIZE, START_END, START_HOLDS = 128, '127', 3
+local call, try, pack, unpack = redis.call, redis.pcall, struct.pack, struct.unpack
+local sub, find = string.sub, string.find
 local KEYS, ARGV = KEYS, ARGV
 
 local channel, greeting, lease_time = ARGV[1], ARGV[2], tonumber(ARGV[3])
 -- For a server that drops keys when it is full; see `Guard` in script.rs.
-local lasting_fences, lossy = string.find(ARGV[4], 'f'), string.find(ARGV[4], 'l')
-local time = redis.call('TIME')
+local lasting_fences, lossy = find(ARGV[4], 'f'), find(ARGV[4], 'l')
+local time = call('TIME')
 local now = time[1] * 1e6 + time[2]
-
--- A time beyond the horizon can only be damage, and must not block a key for good.
-local function ahead(moment, horizon)
-  return moment > now and moment < now + horizon
-end
+-- A time beyond these can only be damage, and must not block a key for good.
+local tomorrow, horizon = now + DAY, now + 8000 * DAY
 
 -- The record of the step's key. A table for each would cost as much as reading it.
-local written, mark_end, value, stored, value_end, has_rest, lease, lease_kind, lease_end
-local fences, changed = {}
+local written, mark_end, value, stored, value_end, has_rest, lease, lease_kind, lease_end, changed
+-- When the fence of the step's holder ends, and that of writes in doubt. The others stay as bytes.
+local own_fence, doubt, other_fences, other_end
 
-local function load(key)
-  written, mark_end, value, stored, value_end, has_rest, lease, changed = nil
-  if next(fences) then fences = {} end
+local function load(key, holder)
+  written, value, stored, has_rest, lease, changed, own_fence, doubt = nil
+  mark_end, other_fences, other_end = 0, '', 0
   local bytes = try('GETRANGE', key, '0', START_END)
   if bytes == '' then return end
   changed = true
-  if bytes.err and not find(bytes.err, 'WRONGTYPE') then error(bytes) end
-  if #bytes < HEAD_SIZE then return end
-  local magic, holds, was_written, mark_ends, was_stored, value_ends, at = unpack(HEAD, bytes)
-  if magic == MAGIC and HEAD_SIZE + holds * HOLD_SIZE > START_SIZE / 2 then
-    bytes = call('GET', key)
-  else
-    has_rest = #bytes == START_SIZE
+  if #bytes < HEAD_SIZE then
+    if bytes.err and not find(bytes.err, 'WRONGTYPE') then error(bytes) end
+    return
   end
-  if magic ~= MAGIC or #bytes < HEAD_SIZE + holds * HOLD_SIZE then return end
+  local magic, holds, was_written, mark_ends, was_stored, value_ends, at = unpack(HEAD, bytes)
+  if magic ~= MAGIC then return end
+  if holds > START_HOLDS then bytes = call('GET', key) else has_rest = #bytes == START_SIZE end
+  if #bytes < HEAD_SIZE + holds * HOLD_SIZE then return end
   changed = false
 
-  if ahead(mark_ends, 8000 * DAY) and was_written < now + DAY then
+  if mark_ends > now and mark_ends < horizon and was_written < tomorrow then
     written, mark_end = was_written, mark_ends
   end
   for _ = 1, holds do
-    local kind, holder, ends
-    kind, holder, ends, at = unpack(HOLD, bytes, at)
-    if ahead(ends, DAY) then
-      if kind == 'F' then fences[holder] = ends else lease, lease_kind, lease_end = holder, kind, ends end
+    local kind, whose, ends
+    kind, whose, ends, at = unpack(HOLD, bytes, at)
+    if not (ends > now and ends < tomorrow) then
+      -- It has ended.
+    elseif kind ~= 'F' then
+      lease, lease_kind, lease_end = whose, kind, ends
+    elseif whose == holder then
+      own_fence = ends
+    elseif whose == DOUBT then
+      doubt = ends
+    else
+      other_fences = other_fences .. sub(bytes, at - HOLD_SIZE, at - 1)
+      if ends > other_end then other_end = ends end
     end
   end
-  if ahead(value_ends, 8000 * DAY) and was_stored > 0 and was_stored < now + DAY then
+  if value_ends > now and value_ends < horizon and was_stored > 0 and was_stored < tomorrow then
     value, stored, value_end = sub(bytes, at), was_stored, value_ends
   end
 end
 
-local function save(key)
-  local tail, count, last = value or '', 0, max(mark_end or 0, value and value_end or 0)
-  if value and has_rest then tail = tail .. call('GETRANGE', key, START_SIZE, -1) end
-  -- The list of disabled caches is seldom read, so it would be the first to be dropped.
-  local lasts = find(key, ':!disabled:{0}', 1, true)
-  for holder, ends in next, fences do
-    tail, count, last = pack(HOLD, 'F', holder, ends) .. tail, count + 1, max(last, ends)
-    lasts = lasts or lasting_fences and (lossy or holder ~= DOUBT)
+-- The last expiry that was sent, which the next step mostly shares. A number takes longer to pass
+-- to a command than its text does.
+local expiry, expiry_text
+
+local function save(key, holder)
+  local holds, tail, last = other_fences, value or '', mark_end
+  if other_end > last then last = other_end end
+  if own_fence then
+    holds = pack(HOLD, 'F', holder, own_fence) .. holds
+    if own_fence > last then last = own_fence end
+  end
+  local lasts = lasting_fences and (holds ~= '' or lossy and doubt)
+  if doubt then
+    holds = pack(HOLD, 'F', DOUBT, doubt) .. holds
+    if doubt > last then last = doubt end
   end
   if lease then
-    tail, count, last = pack(HOLD, lease_kind, lease, lease_end) .. tail, count + 1, max(last, lease_end)
+    holds = pack(HOLD, lease_kind, lease, lease_end) .. holds
+    if lease_end > last then last = lease_end end
+  end
+  if value then
+    if has_rest then tail = tail .. call('GETRANGE', key, START_SIZE, -1) end
+    if value_end > last then last = value_end end
   end
   if last <= now then return call('DEL', key) end
-  local record = pack(HEAD, MAGIC, count, written or 0, mark_end or 0, value and stored or 0, value and value_end or 0) .. tail
-  if lasts then return call('SET', key, record) end
-  call('SET', key, record, 'PX', format('%d', ceil((last - now) / 1000)))
+  local record = pack(HEAD, MAGIC, #holds / HOLD_SIZE, written or 0, mark_end, value and stored or 0, value and value_end or 0)
+    .. holds .. tail
+  -- The list of disabled caches is seldom read, so it would be the first to be dropped.
+  if lasts or find(key, ':!disabled:{0}', 1, true) then return call('SET', key, record) end
+  if last ~= expiry then expiry, expiry_text = last, string.format('%d', math.ceil((last - now) / 1000)) end
+  call('SET', key, record, 'PX', expiry_text)
 end
 
-local news = { greeting }
+local news, told = { greeting }, 1
+
+local function tell(what, key)
+  news[told + 1], news[told + 2], told = what, key, told + 2
+end
 
 local function take(kind, holder)
   lease, lease_kind, lease_end, changed = holder, kind, now + lease_time, true
@@ -92,12 +118,9 @@ local function store(payload, life)
 end
 
 local function write(key, mark)
-  value, written, mark_end, changed = nil, now, max(mark_end or 0, now + mark), true
-  news[#news + 1] = 'w ' .. key
-end
-
-local function fence(holder, life)
-  fences[holder] = max(fences[holder] or 0, now + life)
+  value, written, changed = nil, now, true
+  if mark_end < now + mark then mark_end = now + mark end
+  tell('\nw ', key)
 end
 
 local function unwritten(flag, since)
@@ -112,7 +135,8 @@ end
 
 -- Returns the verdict (yes, no, held or changed), perhaps a token, and a fence that it has lifted.
 local function run(key, payload, op, flag, holder, other, life, moment)
-  local fenced = next(fences) ~= nil
+  local fenced_by_others = doubt or other_fences ~= ''
+  local fenced = own_fence or fenced_by_others
   if op == 'a' then -- acquire
     if fenced or (lease and lease_kind == 'W') then return 'n' end
     if flag ~= 'f' and value and stored ~= moment then return 'c' end
@@ -132,26 +156,25 @@ local function run(key, payload, op, flag, holder, other, life, moment)
   elseif op == 'f' then -- fence
     if lease ~= other then lease = nil end
     if other == holder then take('W', holder) end
-    fence(holder, lease_time)
+    if not own_fence or own_fence < now + lease_time then own_fence = now + lease_time end
     write(key, moment)
   elseif op == 'r' then -- release
-    local lifted = fences[holder] and holder
-    fences[holder] = nil
-    local put = flag == 'p' and lease == other and next(fences) == nil
-    lease = nil
+    local lifted = own_fence and holder
+    local put = flag == 'p' and lease == other and not fenced_by_others
+    own_fence, lease = nil, nil
     write(key, moment)
     if put then store(payload, life) end
     return put and 'y' or 'n', nil, lifted
   elseif op == 'd' then -- doubt
-    fences[holder], lease = nil, nil
-    fence(DOUBT, math.min(life, DAY / 2))
+    own_fence, lease = nil, nil
+    doubt = math.max(doubt or 0, now + math.min(life, DAY / 2))
     write(key, moment)
   elseif op == 'b' then -- abandon
     if lease == holder then lease, changed = nil, true end
-    if fences[holder] then fences[holder], changed = nil, true end
+    if own_fence then own_fence, changed = nil, true end
   elseif op == 'n' then -- renew
     if lease == holder then lease_end, changed = now + lease_time, true end
-    if fences[holder] then fences[holder], changed = now + lease_time, true end
+    if own_fence then own_fence, changed = now + lease_time, true end
   elseif op == 'x' then -- extend
     if not value or stored ~= moment then return 'n' end
     if value_end < now + life then value_end, changed = now + life, true end
@@ -167,7 +190,7 @@ local function run(key, payload, op, flag, holder, other, life, moment)
   elseif op == 'm' then -- watch a key, whose token is its mark
     if lossy and not written then written, mark_end, changed = now, now + life, true end
     if fenced or not unwritten(flag, moment) then return 'n' end
-    if (mark_end or 0) < now + life then
+    if mark_end < now + life then
       -- A new mark is a random moment long ago, so that it does not pass for a write.
       written, mark_end, changed = written or 1 + unpack('>I6', payload), now + life, true
     end
@@ -184,20 +207,20 @@ end
 
 local replies = { pack('>d', now) }
 for index = 1, #KEYS do
-  local key = KEYS[index]
-  load(key)
+  local key, payload = KEYS[index], ARGV[4 + 2 * index]
+  local op, flag, holder, other, life, moment = unpack('>c1c1c16c16dd', ARGV[3 + 2 * index])
+  load(key, holder)
   local awaited, before = lease and lease_kind == 'A', value
-  local ago = written and max(now - written, 0) or -1
-  local step, payload = ARGV[3 + 2 * index], ARGV[4 + 2 * index]
-  local verdict, given, lifted = run(key, payload, unpack('>c1c1c16c16dd', step))
+  local ago = not written and -1 or written < now and now - written or 0
+  local verdict, given, lifted = run(key, payload, op, flag, holder, other, life, moment)
   -- The caller deletes the pieces of a large entry that has gone; see pieces.rs.
   if before and before ~= value and #before == 9 and string.byte(before) == 255 then
     given = given or sub(before, 2)
   end
-  if changed then save(key) end
-  if awaited and not (lease and lease_kind == 'A') then news[#news + 1] = 'e ' .. key end
+  if changed then save(key, holder) end
+  if awaited and not (lease and lease_kind == 'A') then tell('\ne ', key) end
   replies[index + 1] =
     pack('>c1c16dBc8', verdict, lease or lifted or NOBODY, ago, given and 1 or 0, given or NOBODY)
 end
-if #news > 1 then redis.call('PUBLISH', channel, table.concat(news, '\n')) end
+if told > 1 then call('PUBLISH', channel, table.concat(news)) end
 return table.concat(replies)

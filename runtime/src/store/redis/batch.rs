@@ -32,6 +32,10 @@ impl Batch {
         self.callers.0.is_empty()
     }
 
+    pub(super) fn callers(&self) -> usize {
+        self.callers.0.len()
+    }
+
     /// An entry that goes in pieces thus holds up no other caller.
     pub(super) fn has_room_for(&self, (steps, _): &Job) -> bool {
         self.steps.len() + steps.len() <= MOST_STEPS && self.bytes + bytes(steps) <= MOST_WHOLE

@@ -23,8 +23,10 @@ const MOST_STEPS: usize = 2048;
 /// ..and goes in slices of this many, one at a time. So does one with more than about these bytes.
 const SLICE: usize = 512;
 const MOST_BYTES: usize = 1 << 20;
-/// Jobs that arrive while this many batches are out form the next one..
+/// Jobs that arrive while this many batches are out..
 const FREELY_IN_FLIGHT: usize = 2;
+/// ..or one with this many callers, form the next one..
+const CROWDED: usize = 4;
 /// ..which waits no longer than this.
 const GATHERING: Duration = Duration::from_millis(1);
 
@@ -32,12 +34,15 @@ const GATHERING: Duration = Duration::from_millis(1);
 struct Running<'a> {
     shared: &'a Arc<Shared>,
     tasks: JoinSet<()>,
+    /// How many callers the latest had.
+    callers: usize,
     long_jobs: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// Runs jobs until the store has been dropped and the last one is done.
 pub(super) async fn run(shared: &Arc<Shared>, mut jobs: UnboundedReceiver<Job>) {
-    let mut running = Running { shared, tasks: JoinSet::new(), long_jobs: Arc::default() };
+    let mut running =
+        Running { shared, tasks: JoinSet::new(), callers: 0, long_jobs: Arc::default() };
     // A cluster takes one key in a call, and one shard's failure must not hold up another's steps.
     let gathers = shared.topology != Topology::Cluster;
     let (mut next, mut due) = (Batch::default(), Tick::NEVER);
@@ -57,7 +62,7 @@ pub(super) async fn run(shared: &Arc<Shared>, mut jobs: UnboundedReceiver<Job>) 
             }
             () = async { sleep(due.remaining()).await }, if !next.is_empty() => {}
         }
-        let waits = !jobs.is_empty() || running.tasks.len() >= FREELY_IN_FLIGHT;
+        let waits = !jobs.is_empty() || running.is_busy();
         if !(gathers && waits && Tick::now() < due) {
             running.start(std::mem::take(&mut next));
         }
@@ -67,10 +72,15 @@ pub(super) async fn run(shared: &Arc<Shared>, mut jobs: UnboundedReceiver<Job>) 
 }
 
 impl Running<'_> {
+    fn is_busy(&self) -> bool {
+        self.tasks.len() >= if self.callers < CROWDED { FREELY_IN_FLIGHT } else { 1 }
+    }
+
     fn start(&mut self, batch: Batch) {
         if batch.is_empty() {
             return;
         }
+        self.callers = batch.callers();
         let (shared, long_jobs) = (self.shared.clone(), self.long_jobs.clone());
         let job = AssertUnwindSafe(async move {
             let (steps, callers) = batch.into_parts();

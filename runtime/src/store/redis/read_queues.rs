@@ -7,12 +7,13 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::future::try_join_all;
-use futures_util::stream::FuturesOrdered;
+use futures_util::future::{MaybeDone, maybe_done, try_join_all};
 use parking_lot::Mutex;
 use redis::{Pipeline, Value};
 use thread_local::ThreadLocal;
@@ -32,8 +33,10 @@ const EARNED_AFTER: u32 = 256;
 const MOST_QUEUES: usize = 256;
 /// A queue that has answered nothing for this long is closed, and can be earned again.
 const IDLE: Duration = Duration::from_secs(30);
-/// Reads that arrive while this many batches are out form the next one..
+/// Reads that arrive while this many batches are out..
 const FREELY_IN_FLIGHT: usize = 2;
+/// ..or one with this many reads, form the next one..
+const CROWDED: usize = 8;
 /// ..which goes early once it has this many, so that Redis works while callers decode..
 const FULL: usize = 20;
 /// ..unless this many are out.
@@ -101,23 +104,25 @@ impl ReadQueue {
     where
         F: Future<Output = Result<Vec<Value>, Failure>>,
     {
-        let mut in_flight = FuturesOrdered::new();
+        let mut in_flight = VecDeque::new();
         loop {
             {
                 let mut state = self.requests.lock();
                 state.open |= in_flight.is_empty() && !state.retired;
-                let least = if in_flight.len() < FREELY_IN_FLIGHT { 1 } else { FULL };
+                let is_busy = in_flight.len() >= FREELY_IN_FLIGHT
+                    || state.sent.back().is_some_and(|batch| batch.len() >= CROWDED);
+                let least = if is_busy { FULL } else { 1 };
                 if state.waiting.len() >= least && in_flight.len() < MOST_IN_FLIGHT {
                     let batch = std::mem::take(&mut state.waiting);
                     let keys = batch.iter().map(|request| request.targets.len()).sum();
                     let parts = commands(&batch, split).into_iter().map(|part| send(part, keys));
-                    in_flight.push_back(try_join_all(parts));
+                    in_flight.push_back(maybe_done(try_join_all(parts)));
                     state.sent.push_back(batch);
                 }
             }
             tokio::select! {
                 biased;
-                Some(replies) = in_flight.next() => match replies {
+                replies = first_of(&mut in_flight) => match replies {
                     Ok(replies) => self.answer(replies, split),
                     Err(failure) => return failure,
                 },
@@ -141,6 +146,17 @@ impl ReadQueue {
             let _ = caller.send((targets, own));
         }
     }
+}
+
+/// Runs them all until the first is done. `FuturesOrdered` would yield after each new one, which
+/// wakes another of the runtime's threads.
+async fn first_of<F: Future + Unpin>(futures: &mut VecDeque<MaybeDone<F>>) -> F::Output {
+    poll_fn(|cx| {
+        futures.iter_mut().for_each(|future| _ = Pin::new(future).poll(cx));
+        let output = futures.front_mut().and_then(|first| Pin::new(first).take_output());
+        output.inspect(|_| drop(futures.pop_front())).map_or(Poll::Pending, Poll::Ready)
+    })
+    .await
 }
 
 /// Each target of a batch, with the place of an earlier one if that has the same reply. Every

@@ -122,6 +122,13 @@ impl Deployment {
         true
     }
 
+    /// The shard that has the slot of `key`, which need not exist.
+    pub fn owner_of(&self, key: &str) -> usize {
+        let answers =
+            |shard: &usize| self.primary(*shard).try_command::<u8>(("EXISTS", key)).is_ok();
+        (0..self.shards()).find(answers).expect("every slot has an owner")
+    }
+
     /// Moves the remaining keys and hands the slot over.
     pub fn finish_migration(&self, slot: u16, from: usize, to: usize) {
         while self.migrate_key(slot, from, to) {}

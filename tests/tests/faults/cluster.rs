@@ -144,9 +144,8 @@ async fn an_instance_connects_and_evicts_while_many_slots_are_moving() {
     let to = (from + 1) % 3;
     // The slots in which a new connection first looks for a salt and tries its scripts.
     let tags = (0..).map(|tag| format!("{{{tag}}}"));
-    let is_held =
-        |tag: &String| deployment.primary(from).try_command::<u8>(("EXISTS", tag)).is_ok();
-    for tag in tags.filter(is_held).take(20) {
+    let tags: Vec<_> = tags.filter(|tag| deployment.owner_of(tag) == from).take(20).collect();
+    for tag in tags {
         let slot = deployment.slot(&tag);
         deployment.begin_migration(slot, from, to);
         while deployment.migrate_key(slot, from, to) {}

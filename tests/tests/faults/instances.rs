@@ -31,6 +31,25 @@ async fn a_gap_in_the_subscription_drops_the_local_copies() {
     b.until_gone(2).await;
 }
 
+/// A cluster ends a subscription when its slot moves, and connecting takes many round trips.
+#[tokio::test]
+async fn evictions_do_not_wait_for_a_new_subscription() {
+    let redis = Redis::start();
+    let proxy = redis.proxy();
+    let a = Instance::asking(at(proxy.url())).await;
+    let b = Instance::asking(at(redis.url())).await;
+    b.warm(1, "old").await;
+
+    let connecting = proxy.hold_command(|request| request.is("INFO"));
+    proxy.cut(Links::Subscribers);
+    connecting.reached().await;
+    a.evict(&1).await;
+    assert_eq!((a.undelivered(), b.read(1, "new").await), (0, "new".into()));
+    assert_eq!(a.manager.stats().bus, BusState::Degraded);
+    connecting.open();
+    a.until_bus_is(BusState::Connected).await;
+}
+
 #[tokio::test]
 async fn a_silent_subscription_serves_old_copies_for_max_staleness_at_most() {
     let redis = Redis::start();

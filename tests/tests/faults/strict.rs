@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use aftercommit::{BusState, Cache, CacheManagerBuilder, CommitGuard, Tag, depends_on};
 use aftercommit_tests::{
-    Deployment, Gate, Links, Proxy, Redis, Route, Topology, Traffic, eventually, within,
+    Deployment, Endpoint, Gate, Links, Proxy, Redis, Route, Topology, Traffic, eventually, within,
 };
 
 use crate::support::*;
@@ -102,6 +102,66 @@ async fn every_kind_of_write_is_heard_under_sentinel() {
 #[tokio::test]
 async fn every_kind_of_write_is_heard_in_a_cluster() {
     every_kind_of_write_is_heard_before_it_finishes(Topology::Cluster).await;
+}
+
+/// Connects as a user that [`move_leases_unseen`] keeps from learning a cluster's new map.
+fn unaware(deployment: &Deployment, host: &str) -> CacheManagerBuilder {
+    allow(deployment, &["on", ">secret", "~*", "&*", "+@all"]);
+    let Endpoint::Cluster(urls) = deployment.endpoint(host) else { panic!("not a cluster") };
+    let urls = urls.iter().map(|url| url.replace("//", "//unaware:secret@")).collect();
+    Endpoint::Cluster(urls).builder()
+}
+
+fn allow(deployment: &Deployment, rules: &[&str]) {
+    (0..3).for_each(|shard| deployment.primary(shard).run(("ACL", "SETUSER", "unaware", rules)));
+}
+
+/// A key whose primary will keep its leases in the slot of `{0}`, once it has that.
+fn key_beside_the_first_slot(deployment: &Deployment) -> i64 {
+    (1..).find(|key| deployment.owner_of(&entry(*key)) != deployment.owner_of("{0}")).unwrap()
+}
+
+fn move_leases_unseen(deployment: &Deployment, key: i64) {
+    allow(deployment, &["-cluster"]);
+    let [from, to] = ["{0}", &entry(key)].map(|name| deployment.owner_of(name));
+    deployment.begin_migration(deployment.slot("{0}"), from, to);
+    deployment.finish_migration(deployment.slot("{0}"), from, to);
+}
+
+#[tokio::test]
+async fn a_reader_that_has_not_heard_of_a_migration_serves_nothing_old() {
+    let deployment = Deployment::start(Topology::Cluster);
+    let (route, key) = (Route::open(&deployment, 0), key_beside_the_first_slot(&deployment));
+    let reader = instance(unaware(&deployment, route.host()), strict("words")).await;
+    until_local(&reader, async || reader.read(key, "old").await).await;
+    move_leases_unseen(&deployment, key);
+
+    let writer = instance(deployment.manager(), strict("words")).await;
+    route.set(Traffic::Delayed(Duration::from_millis(200)));
+    // The first write outlasts the start.
+    for _ in 0..2 {
+        reader.read(key, "old").await;
+        writer.evict(&key).await;
+        assert_eq!(reader.get(&key).await, None);
+    }
+}
+
+#[tokio::test]
+async fn a_writer_that_has_not_heard_of_a_migration_still_waits_for_the_readers() {
+    let deployment = Deployment::start(Topology::Cluster);
+    let writer = Instance::trusting(unaware(&deployment, "127.0.0.1")).await;
+    let key = key_beside_the_first_slot(&deployment);
+    move_leases_unseen(&deployment, key);
+    let route = Route::open(&deployment, 0);
+    let reader = instance(deployment.endpoint(route.host()).builder(), strict("words")).await;
+    // The first write outlasts the start.
+    for _ in 0..2 {
+        route.set(Traffic::Flows);
+        until_local(&reader, async || reader.read(key, "old").await).await;
+        route.set(Traffic::Delayed(Duration::from_millis(200)));
+        writer.evict(&key).await;
+        assert_eq!(reader.get(&key).await, None);
+    }
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! Asks Sentinels or a cluster's servers who the primaries are, again and again.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -20,6 +21,8 @@ use crate::base::background::{sleep, within};
 use crate::base::clock::Tick;
 
 const POLL: Duration = Duration::from_millis(500);
+/// Strict caches do not go by a cluster's map that is older.
+pub(super) const MAP_LIFE: Duration = POLL.saturating_mul(2);
 /// The least time between two questions, however many redirections ask for one.
 const SPACING: Duration = Duration::from_millis(10);
 /// After this long without a primary, a Sentinel is believed whatever its epoch: all of them may
@@ -145,10 +148,12 @@ async fn follow_cluster(shared: &Arc<Shared>, seeds: &[Seed]) {
             let mut servers = Vec::from_iter(shared.hint.lock().take());
             servers.extend(nodes.iter().map(|node| node.address.clone()));
             servers.extend(replicas.iter().chain(seeds.iter().map(|seed| &seed.server)).cloned());
+            let asked = Tick::now();
             match first_layout(shared, &servers).await {
                 Ok(layout) => {
                     replicas = layout.replicas;
                     shared.adopt(layout.primaries, layout.owners);
+                    shared.mapped_at.store(asked.0, SeqCst);
                 }
                 Err(why) => shared.fail_to_start(why),
             }
@@ -179,7 +184,7 @@ async fn first_layout(shared: &Shared, servers: &[Address]) -> Result<Layout, St
 
 async fn ask_cluster(shared: &Shared, server: &Address) -> Result<Layout, Failure> {
     let session = shared.map.load().named(&server.name).and_then(|node| node.session());
-    let mut connection = match session {
+    let mut connection = match session.filter(|session| !session.is_unsubscribed()) {
         Some(session) => session.subscriber.clone(),
         None => Connection::open(server, drop).await?,
     };

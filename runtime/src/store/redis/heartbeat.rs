@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::Shared;
 use super::connection::{Failure, is_redirection, refusal, text};
 use super::endpoint::Topology;
-use super::identity::{Identity, own_keys};
+use super::identity::{Identity, is_first};
 use super::info::Info;
 use super::node::Node;
 use super::probe::FIRST_BEAT;
@@ -61,7 +61,6 @@ pub(super) async fn run(
     let mut echo = session.echo.clone();
     tokio::select! {
         // The client takes the end of a sharded subscription for the reply to its next command.
-        // That is no refusal, so writes must wait for the next session and not fail.
         biased;
         _ = echo.wait_for(Option::is_none) => Failure::Closed("the subscription ended".into()),
         Err(failure) = heart.run() => failure,
@@ -188,8 +187,7 @@ impl Heart<'_> {
             self.informed = sent;
         }
         // A new slot map pokes.
-        let moved =
-            poked && own_keys(shared, node, "salt").next().as_ref() != Some(&known.salt_key);
+        let moved = poked && !is_first(shared, node, &known.salt_key);
         let same = salt == Some(&known.salt) && !node.suspect.load(SeqCst) && !moved;
         Ok(if same { Beat::Same } else { Beat::Changed })
     }

@@ -41,6 +41,11 @@ pub(super) fn own_keys(shared: &Shared, node: &Node, kind: &str) -> impl Iterato
     slots::hash_tags(owned).take(SLOTS_TO_TRY).map(name)
 }
 
+/// Whether an instance with this map would choose `salt_key`, unless a slot is being moved.
+pub(super) fn is_first(shared: &Shared, node: &Node, salt_key: &str) -> bool {
+    own_keys(shared, node, "salt").next().is_some_and(|first| first == salt_key)
+}
+
 /// A script that is run once, where a salt is made. Redis neither saves nor replicates its cache
 /// of scripts, so a server that knows this one is the very process in which the salt was made.
 fn canary(info: &Info<'_>, salt: &str) -> Script {

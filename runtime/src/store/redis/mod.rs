@@ -96,6 +96,8 @@ struct Shared {
     hint: Mutex<Option<Address>>,
     /// Tells that a cluster has been asked for its map.
     mapped: Notify,
+    /// When the last question that it answered was asked.
+    mapped_at: AtomicU64,
     /// How the first attempt to connect ended.
     start: watch::Sender<Option<Result<(), String>>>,
     errors: AtomicU64,
@@ -205,6 +207,7 @@ impl RedisStore {
             remap: Notify::new(),
             hint: Mutex::default(),
             mapped: Notify::new(),
+            mapped_at: AtomicU64::new(0),
             start: watch::Sender::new(None),
             errors: AtomicU64::new(0),
             last_error: Mutex::default(),

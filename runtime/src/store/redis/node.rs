@@ -127,14 +127,18 @@ impl Node {
             current
         });
         if ended {
-            shared.last_loss.store(Tick::now().0, Relaxed);
-            // The server may have lost the leases, and a writer that starts now would not know.
-            self.leased.store(0, Relaxed);
-            shared.publish_liveness();
-            self.note_demotion(failure);
-            shared.complain(&self.address.name, failure);
-            shared.remap.notify_waiters();
+            self.note_loss(shared, failure);
         }
+    }
+
+    fn note_loss(&self, shared: &Shared, failure: &Failure) {
+        shared.last_loss.store(Tick::now().0, Relaxed);
+        // The server may have lost the leases, and a writer that starts now would not know.
+        self.leased.store(0, Relaxed);
+        shared.publish_liveness();
+        self.note_demotion(failure);
+        shared.complain(&self.address.name, failure);
+        shared.remap.notify_waiters();
     }
 
     pub(super) async fn keep_connected(self: Arc<Self>, shared: Arc<Shared>) {
@@ -227,7 +231,13 @@ impl Node {
             failure = heartbeat::run(shared, self, &session, history) => failure,
             failure = read_queues::run(shared, &session) => failure,
         };
-        self.fail(shared, &session, &failure);
+        if session.is_unsubscribed() {
+            // Writes keep its other connection until that fails too, or the next session begins.
+            session.hears.store(false, SeqCst);
+            self.note_loss(shared, &failure);
+        } else {
+            self.fail(shared, &session, &failure);
+        }
     }
 
     pub(super) fn confirm(&self, shared: &Shared, session: &Session, sent: Tick, leased: bool) {

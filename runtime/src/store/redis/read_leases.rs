@@ -3,13 +3,16 @@
 //! docs/redis-layout.md has the formats.
 
 use std::sync::LazyLock;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use redis::{Cmd, Value};
 
 use super::Shared;
 use super::connection::{Connection, Failure, refusal, text};
+use super::discovery::MAP_LIFE;
 use super::endpoint::Topology;
+use super::identity::is_first;
 use super::node::Node;
 use super::script::Script;
 use super::session::Session;
@@ -78,7 +81,19 @@ fn are_possible(shared: &Shared, session: &Session) -> bool {
     !session.split.scripts || shared.topology == Topology::Cluster
 }
 
-/// Returns whether the server has every lease that this instance wants.
+/// A primary that gains a slot may keep its leases there from then on, and instances learn of that
+/// one by one. Returns for how long after a new epoch some may still use the former slot, or `None`
+/// if this one may be among them.
+fn time_to_agree(shared: &Shared, node: &Node, salt_key: &str) -> Option<Duration> {
+    if shared.topology != Topology::Cluster {
+        return Some(Duration::ZERO);
+    }
+    let is_recent = Tick(shared.mapped_at.load(SeqCst)).elapsed() < MAP_LIFE;
+    // The margin is for clocks, and for the servers to tell each other.
+    (is_recent && is_first(shared, node, salt_key)).then_some(MAP_LIFE + MAP_LIFE / 4)
+}
+
+/// Returns whether the server has every lease that this instance wants, where writers look.
 pub(super) async fn renew(
     shared: &Shared,
     node: &Node,
@@ -89,6 +104,7 @@ pub(super) async fn renew(
         return Ok(false);
     }
     let (salt_key, (epoch, since)) = (session.identity.lock().salt_key.clone(), node.epoch());
+    let is_agreed = time_to_agree(shared, node, &salt_key).is_some_and(|it| it <= since.elapsed());
     let call = |with_source| {
         let mut call = RENEW.call(with_source);
         call.arg(1 + wanted.len()).arg(key(shared, &salt_key, None));
@@ -113,7 +129,7 @@ pub(super) async fn renew(
     if refusal(&reply).is_some_and(|(code, _)| !matches!(code, "ASK" | "MOVED" | "TRYAGAIN")) {
         shared.complain(&node.address.name, &Failure::of_script(&reply));
     }
-    Ok(reply == Value::Okay)
+    Ok(reply == Value::Okay && is_agreed)
 }
 
 /// A writer's look at the leases on some caches, which follows its steps in their round trip.
@@ -122,6 +138,7 @@ pub(super) struct Look {
     prefixes: Vec<String>,
     salt: String,
     epoch: (u64, Tick),
+    time_to_agree: Option<Duration>,
 }
 
 /// What a look found.
@@ -149,7 +166,14 @@ impl Look {
         command.arg(&identity.salt_key).arg(key(shared, &identity.salt_key, None));
         prefixes.iter().for_each(|it| _ = command.arg(key(shared, &identity.salt_key, Some(it))));
         let prefixes = prefixes.into_iter().map(str::to_owned).collect();
-        Some(Self { command, prefixes, salt: identity.salt.clone(), epoch: node.epoch() })
+        let time_to_agree = time_to_agree(shared, node, &identity.salt_key);
+        Some(Self {
+            command,
+            prefixes,
+            salt: identity.salt.clone(),
+            epoch: node.epoch(),
+            time_to_agree,
+        })
     }
 
     /// `time` is the server's, from before the look.
@@ -169,10 +193,11 @@ impl Look {
             Some(summary) => seen.min(now.earlier_by(summary.age)),
             None => seen,
         };
+        let agreed = self.time_to_agree.map_or(now, |time| now.min(began + time));
         let read = |record: &&str| leases(record, shared.instance, (time, now));
         let leases = self.prefixes.into_iter().zip(records.iter().map(read));
         let leases = leases.filter(|(_, leases)| !leases.is_empty()).collect();
-        Found { leases, lost_until: began + shared.read_leases.longest() }
+        Found { leases, lost_until: agreed + shared.read_leases.longest() }
     }
 }
 

@@ -165,8 +165,8 @@ pub(super) struct Session {
     /// Whether the last session's subscription missed nothing before this one began.
     pub(super) continues: bool,
     pub(super) subscriber: Connection,
-    /// False until a full server takes the subscription. Evictions cannot wait for that, so the
-    /// session is used meanwhile, but confirms no local copy.
+    /// False until a full server takes the subscription, and once that has ended. Evictions cannot
+    /// wait for a new one, so the session is used meanwhile, but confirms no local copy.
     pub(super) hears: AtomicBool,
     /// A channel that only `subscriber` listens to.
     pub(super) pulse: String,
@@ -306,6 +306,10 @@ impl Session {
         });
         let all = [self.usage.lock().caution(), self.identity.lock().caution(), hides_shards];
         all.into_iter().flatten().chain(self.address.caution()).collect()
+    }
+
+    pub(super) fn is_unsubscribed(&self) -> bool {
+        self.echo.borrow().is_none()
     }
 
     pub(super) fn is_readable(&self) -> bool {

@@ -222,5 +222,5 @@ for index = 1, #KEYS do
   replies[index + 1] =
     pack('>c1c16dBc8', verdict, lease or lifted or NOBODY, ago, given and 1 or 0, given or NOBODY)
 end
-if told > 1 then call('PUBLISH', channel, table.concat(news)) end
+if told > 1 then redis.call('PUBLISH', channel, table.concat(news)) end
 return table.concat(replies)

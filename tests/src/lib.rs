@@ -21,7 +21,7 @@ mod wait;
 
 pub use certificates::Certificates;
 pub use database::{MariaDb, Postgres, SqliteFile};
-pub use deployment::{Deployment, DeploymentBuilder, Endpoint, Topology};
+pub use deployment::{Deployment, DeploymentBuilder, Endpoint, SERVICE, Topology};
 pub use logs::Logs;
 pub use proxy::{Links, Proxy};
 pub use redis_server::{Binary, Redis, RedisBuilder};

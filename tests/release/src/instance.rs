@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use aftercommit_tests::race::{Contender, Database};
-use aftercommit_tests::{Endpoint, PATIENCE, Redis, eventually, within};
+use aftercommit_tests::{Endpoint, PATIENCE, Redis, SERVICE, eventually, within};
 
 use super::library::feed::{Feed, RunningFeed};
 use super::library::{self, Cache, CacheManager, CommitGuard, cache_put, cacheable};
@@ -36,7 +36,7 @@ impl Instance {
         let builder = match endpoint {
             Endpoint::Single(url) => CacheManager::builder().redis(url),
             Endpoint::Cluster(urls) => CacheManager::builder().cluster(urls),
-            Endpoint::Sentinel(_) => unimplemented!("Sentinel stores what a single server does"),
+            Endpoint::Sentinel(url) => CacheManager::builder().sentinel(SERVICE, [url]),
         };
         let builder = builder.namespace("lending:v1").timeout(timeout).lease(LONG).load_wait(LONG);
         let manager = builder.build().await.unwrap();

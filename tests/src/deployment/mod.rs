@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use aftercommit::{CacheManager, CacheManagerBuilder};
 use serde::{Deserialize, Serialize};
 
-use self::sentinel::{SERVICE, Sentinel};
+pub use self::sentinel::SERVICE;
+use self::sentinel::Sentinel;
 use crate::process::Port;
 use crate::{Binary, Certificates, PATIENCE, Redis};
 

@@ -9,7 +9,8 @@ use super::{Shard, wait_until};
 use crate::process::{self, Port, Process};
 use crate::{Binary, Certificates, PATIENCE};
 
-pub(super) const SERVICE: &str = "cache";
+/// The name under which Sentinel knows the primary.
+pub const SERVICE: &str = "cache";
 
 #[derive(Debug)]
 pub(super) struct Sentinel {

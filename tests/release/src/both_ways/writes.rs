@@ -1,6 +1,6 @@
 //! One version's writes reach the other's copies, and no further than they should.
 
-use aftercommit_tests::Redis;
+use aftercommit_tests::{Deployment, Redis, Topology, eventually};
 
 use super::{from, to};
 
@@ -65,4 +65,34 @@ async fn a_put_outlives_the_clear_before_it_in_its_transaction() {
 
     reader.hears(async |id| writer.authors.evict(&id).await).await;
     assert_eq!(reader.books.get_many(&to::BOOKS).await, [(1, "put".to_owned())].into());
+}
+
+#[tokio::test]
+async fn writes_arrive_before_and_after_a_failover_under_sentinel() {
+    let mut deployment = Deployment::start(Topology::Sentinel);
+    let endpoint = deployment.endpoint("127.0.0.1");
+    let (writer, reader) = (from::Instance::at(&endpoint).await, to::Instance::at(&endpoint).await);
+    reader.warm().await;
+    writer.books.evict(&1).await;
+    reader.loses(&[1]).await;
+
+    deployment.promote(0);
+    from::commit(writer.books.after_commit().evict(&2), async {}).await;
+    let new_primary = deployment.primary(0);
+    eventually("both have moved, and the eviction has arrived", async || {
+        new_primary.command::<(String, u32)>(("PUBSUB", "NUMSUB", "lending:v1:bus")).1 == 2
+            && reader.read(2, async { "new" }).await == "new"
+            && writer.read(2, async { "new" }).await == "new"
+            && reader.copies().await.contains(&2)
+    })
+    .await;
+    writer.put(2, "put").await;
+    eventually("the copy ends", async || reader.read(2, async { "put" }).await == "put").await;
+    // Until both have the last salt, one's entry is a miss for the other.
+    eventually("they share entries again", async || {
+        writer.put(1, "put").await;
+        reader.books.inspect(&1).await.redis.is_some()
+            && reader.books.get(&1).await.as_deref() == Some("put")
+    })
+    .await;
 }

@@ -73,3 +73,11 @@ async fn a_certificate_can_have_another_name_or_go_unverified() {
     assert_mentions(&refusal(client(&url)).await, "certificate");
     instances_share_a_cache(|| client(&url).danger_accept_unverified_certificate()).await;
 }
+
+#[test]
+fn a_builder_can_be_used_inside_catch_unwind() {
+    let (borrowed, owned) = (at("redis://borrowed"), at("redis://owned"));
+    let described =
+        std::panic::catch_unwind(|| [format!("{borrowed:?}"), format!("{:?}", { owned })]);
+    assert!(matches!(described, Ok([one, other]) if one == other));
+}

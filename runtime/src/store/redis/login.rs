@@ -1,6 +1,6 @@
 //! Credentials that the application renews.
 
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, RefUnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,6 +30,9 @@ pub(crate) struct Login {
     asked: Mutex<Option<(Shared<Asked>, Tick)>>,
     last: Mutex<Option<Credentials>>,
 }
+
+// The provider's panics are caught here. The manager's builder holds this, and is unwind-safe.
+impl RefUnwindSafe for Login {}
 
 impl Login {
     pub(crate) fn new(

@@ -76,8 +76,9 @@ async fn a_certificate_can_have_another_name_or_go_unverified() {
 
 #[test]
 fn a_builder_can_be_used_inside_catch_unwind() {
-    let (borrowed, owned) = (at("redis://borrowed"), at("redis://owned"));
-    let described =
-        std::panic::catch_unwind(|| [format!("{borrowed:?}"), format!("{:?}", { owned })]);
-    assert!(matches!(described, Ok([one, other]) if one == other));
+    let (borrowed, owned) = (at("redis://unused"), at("redis://unused"));
+    let named = std::panic::catch_unwind(|| {
+        [borrowed.clone(), owned].map(|builder| format!("{:?}", builder.namespace("library")))
+    });
+    assert!(named.unwrap().iter().all(|builder| builder.contains("library")));
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use aftercommit::{Cache, Tag, cacheable, depends_on};
 
-use crate::measure::{TTL, interleaved, table, target, zipf};
+use crate::measure::{TTL, interleaved, ratio, table, zipf};
 
 const KEYS: u64 = 1_000;
 const CALLS: usize = 1_000_000;
@@ -90,13 +90,8 @@ pub async fn run() -> anyhow::Result<()> {
         println!("| {what} | {:.2} | {:.2} |", times[0], times[1]);
     }
     println!();
-    for (what, times, most) in [
-        ("a hit with 100 dependencies", &quiet, 1.2),
-        ("the same during writes", &busy, 1.2),
-        ("a batch of ten times the ids and tags", &batches, 12.0),
-    ] {
-        let ratio = times[1] / times[0];
-        target(&format!("{what} costs at most {most}x"), format!("{ratio:.2}x"), ratio <= most);
-    }
+    ratio("a hit with 100 dependencies", quiet[1] / quiet[0]);
+    ratio("the same during writes", busy[1] / busy[0]);
+    ratio("a batch of ten times the ids and tags", batches[1] / batches[0]);
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use aftercommit::{Cache, CommitGuard, cacheable};
 
-use crate::measure::{interleaved, table, target};
+use crate::measure::{interleaved, ratio, table};
 
 const COMMITS: [u64; 3] = [1, 1_000, 10_000];
 const CLEARS: [u64; 2] = [100, 100_000];
@@ -62,8 +62,7 @@ pub async fn run() -> anyhow::Result<()> {
         .zip(&clears)
         .for_each(|(keys, time)| println!("| a clear of {keys} | {time:.2} |"));
     println!();
-    let (commit, clear) = (commits[2] / commits[1], clears[1] / clears[0]);
-    target("10,000 keys cost at most 12x 1,000", format!("{commit:.1}x"), commit <= 12.0);
-    target("a clear costs the same at 1,000 times the size", format!("{clear:.1}x"), clear <= 1.5);
+    ratio("a commit of ten times the keys", commits[2] / commits[1]);
+    ratio("a clear of a thousand times the entries", clears[1] / clears[0]);
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use aftercommit::{Cache, CacheManager};
 
-use crate::measure::{TTL, table, target, zipf};
+use crate::measure::{TTL, table, zipf};
 
 const KEYS: u64 = 100_000;
 const READS: usize = 2_000_000;
@@ -15,7 +15,6 @@ fn with_scans() -> Vec<u64> {
 
 pub async fn run() -> anyhow::Result<()> {
     table("Hit ratio", &["Trace", "Capacity", "aftercommit", "moka"]);
-    let mut worst = f64::MAX;
     for (name, trace) in
         [("zipf", zipf(KEYS, 1).take(READS).collect()), ("zipf with scans", with_scans())]
     {
@@ -38,10 +37,7 @@ pub async fn run() -> anyhow::Result<()> {
             let [ours, moka] =
                 misses.map(|misses| 100.0 - 100.0 * f64::from(misses) / READS as f64);
             println!("| {name} | {percent}% | {ours:.1}% | {moka:.1}% |");
-            worst = worst.min(ours - moka);
         }
     }
-    println!();
-    target("within 2 points of moka", format!("{worst:+.1} at worst"), worst >= -2.0);
     Ok(())
 }

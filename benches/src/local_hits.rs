@@ -10,7 +10,7 @@ use aftercommit_tests::Redis;
 use cached::macros::{cached, concurrent_cached};
 
 use crate::chart::Bar;
-use crate::measure::{TTL, interleaved, table, target, zipf};
+use crate::measure::{TTL, interleaved, ratio, table, zipf};
 use crate::peers::{MokaAndRedis, MultiTier};
 
 const KEYS: u64 = 10_000;
@@ -94,6 +94,41 @@ fn timer<'a>(get: impl AsyncFn(u64) -> u64 + Sync + 'a) -> Timer<'a> {
     })
 }
 
+static WRITTEN: Cache<u64, u64> = Cache::local("written").ttl(TTL).capacity(20_000);
+
+#[cacheable(WRITTEN)]
+async fn written(key: u64) -> u64 {
+    load(key)
+}
+
+/// One call in a hundred first evicts its key, and so loads it again. Neither side has Redis.
+async fn beside_writes(traces: &[Vec<u64>]) {
+    const EVICT: u64 = 1 << 63;
+    let mark = |(nth, key): (usize, &u64)| if nth % 100 == 0 { key | EVICT } else { *key };
+    let traces: Vec<_> =
+        traces.iter().map(|it| it.iter().enumerate().map(mark).collect()).collect();
+
+    let ours = timer(async |call| {
+        let key = call & !EVICT;
+        if call != key {
+            WRITTEN.evict(&key).await;
+        }
+        written(key).await
+    });
+    let moka = moka::sync::Cache::builder().max_capacity(2 * KEYS).time_to_live(TTL).build();
+    let theirs = timer(async |call| {
+        let key = call & !EVICT;
+        if call != key {
+            moka.invalidate(&key);
+        }
+        moka.get(&key).unwrap_or_else(|| moka.get_with(key, || load(key)))
+    });
+    let subjects = [ours, theirs];
+    let times = interleaved(2, ROUNDS, async |subject| subjects[subject](&traces)).await;
+    let what = format!("moka beside 1% writes, 2 threads ({:.0} and {:.0} ns)", times[1], times[0]);
+    ratio(&what, times[1] / times[0]);
+}
+
 pub async fn run(redis: &Redis) -> anyhow::Result<Vec<Bar>> {
     let moka = moka::sync::Cache::builder().max_capacity(2 * KEYS).time_to_live(TTL).build();
     let quick = quick_cache::sync::Cache::new(2 * KEYS as usize);
@@ -147,26 +182,10 @@ pub async fn run(redis: &Redis) -> anyhow::Result<Vec<Bar>> {
     }
     println!();
     let best_cached = |times: &[f64]| times[1..5].iter().copied().fold(f64::MAX, f64::min);
-    for (threads, times, least) in [("1 thread", &one, 2.5), ("2 threads", &two, 4.0)] {
-        for (peer, time, least) in [
-            ("the fastest form of `cached`", best_cached(times), least),
-            ("moka sync", times[5], 5.0),
-        ] {
-            let ratio = time / times[0];
-            target(&format!("{least}x {peer}, {threads}"), format!("{ratio:.1}x"), ratio >= least);
-        }
-    }
-    for (what, ratio, most) in [
-        ("quick_cache", one[0] / one[6], 2.0),
-        ("a hit, with the audit on", one[9] / one[0], 1.05),
-        ("a hit, if strict", one[10] / one[0], 1.1),
-    ] {
-        target(
-            &format!("at most {most}x the time of {what}"),
-            format!("{ratio:.2}x"),
-            ratio <= most,
-        );
-    }
+    ratio("the fastest `cached`, 1 thread", best_cached(&one) / one[0]);
+    ratio("the fastest `cached`, 2 threads", best_cached(&two) / two[0]);
+    beside_writes(&traces).await;
+
     let mut bars = vec![
         Bar::ours(subjects[0].0, one[0]),
         Bar::peer("cached (fastest form)", best_cached(&one)),

@@ -1,6 +1,7 @@
 //! Measures aftercommit beside its peers, and prints the tables of docs/performance.md.
 
 mod chart;
+mod cliffs;
 mod dependencies;
 mod growth;
 mod hit_ratio;
@@ -44,6 +45,7 @@ enum Part {
     Memory,
     Growth,
     Dependencies,
+    Cliffs,
     Overload,
 }
 
@@ -84,6 +86,9 @@ async fn main() -> anyhow::Result<()> {
     }
     if wanted(Part::Dependencies) {
         dependencies::run().await?;
+    }
+    if wanted(Part::Cliffs) {
+        cliffs::run().await?;
     }
     if wanted(Part::Overload) {
         overload::run().await?;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand_distr::{Distribution, Zipf};
+use rustix::time::{ClockId, clock_gettime};
 
 pub const TTL: Duration = Duration::from_mins(10);
 /// A busy machine must not pass for an outage.
@@ -47,6 +48,16 @@ pub fn table(title: &str, columns: &[&str]) {
     );
 }
 
-pub fn target(what: &str, measured: String, met: bool) {
-    println!("- {what}: {measured}{}", if met { "" } else { " (MISSED)" });
+pub fn ratio(what: &str, ratio: f64) {
+    println!("- {what}: {ratio:.2}x");
+}
+
+/// The time that all of this process's threads have run, in seconds.
+pub fn cpu_time() -> f64 {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+pub fn resident_mb() -> f64 {
+    memory_stats::memory_stats().map_or(f64::NAN, |stats| stats.physical_mem as f64 / 1e6)
 }

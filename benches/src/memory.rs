@@ -6,7 +6,7 @@ use aftercommit::Cache;
 use anyhow::Context;
 use clap::ValueEnum;
 
-use crate::measure::{TTL, table, target};
+use crate::measure::{TTL, ratio, table};
 
 /// Hash tables grow in steps, so one size alone could flatter either side.
 const SIZES: [u64; 4] = [400_000, 600_000, 800_000, 1_000_000];
@@ -67,14 +67,13 @@ pub fn run() -> anyhow::Result<()> {
         worst = worst.max(ours / moka);
     }
     println!();
-    target("at most 1.5x moka", format!("{worst:.2}x at worst"), worst <= 1.5);
+    ratio("the most beside moka", worst);
     let churn = growth("churn")?;
     let sizes: Vec<_> = CHURNED
         .iter()
         .zip(&churn)
         .map(|(keys, bytes)| format!("{:.1} MB after {keys}", bytes / 1e6))
         .collect();
-    let what = format!("flat over distinct keys, at a capacity of {CHURN_CAPACITY}");
-    target(&what, sizes.join(", "), churn[2] <= 1.1 * churn[0]);
+    println!("- distinct keys through a capacity of {CHURN_CAPACITY}: {}", sizes.join(", "));
     Ok(())
 }

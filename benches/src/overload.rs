@@ -10,7 +10,7 @@ use aftercommit_tests::{Redis, process};
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use crate::measure::table;
+use crate::measure::{resident_mb, table};
 
 const MB: usize = 1_000_000;
 const SMALL_KEYS: u64 = 1_000;
@@ -27,10 +27,6 @@ fn texts(manager: &CacheManager, max_staleness: Duration) -> Texts {
 
 fn text(bytes: usize) -> Arc<str> {
     "x".repeat(bytes).into()
-}
-
-fn resident_mb() -> f64 {
-    memory_stats::memory_stats().map_or(f64::NAN, |stats| stats.physical_mem as f64 / MB as f64)
 }
 
 fn counter(redis: &Redis, name: &str) -> f64 {

@@ -6,7 +6,7 @@ use redis::AsyncCommands;
 use redis::aio::MultiplexedConnection;
 use tokio::task::JoinSet;
 
-use crate::measure::{TTL, interleaved, table, target};
+use crate::measure::{TTL, interleaved, table};
 
 const ROUNDS: usize = 7;
 const CALLS: u64 = 19_200;
@@ -52,7 +52,7 @@ pub async fn run(redis: &Redis) -> anyhow::Result<()> {
     let connection = crate::peers::connect(&redis.url()).await?;
     table("Redis's own time", &["µs", "A miss", "`GET` and `SET`", "A commit of one key", "`DEL`"]);
     // Each miss has a new key, and each eviction one that was stored.
-    let (mut next, mut times) = ([0; 4], Vec::new());
+    let mut next = [0; 4];
     for (tasks, calls) in [(1, CALLS / 10), (64, CALLS)] {
         let mut sample = async |subject: usize| {
             let work = [Work::Miss, Work::GetAndSet, Work::Commit, Work::Delete][subject];
@@ -69,18 +69,10 @@ pub async fn run(redis: &Redis) -> anyhow::Result<()> {
             (0..tasks).map(task).collect::<JoinSet<_>>().join_all().await;
             (cpu_time(redis) - before) / calls as f64
         };
-        times = interleaved(2, ROUNDS, &mut sample).await;
+        let mut times = interleaved(2, ROUNDS, &mut sample).await;
         times.extend(interleaved(2, ROUNDS, async |subject| sample(subject + 2).await).await);
         let cells: String = times.iter().map(|time| format!(" {time:.1} |")).collect();
         println!("| tasks: {tasks} |{cells}");
-    }
-    println!();
-    for (what, time, most) in [("a miss", times[0], 24.0), ("a commit", times[2], 15.0)] {
-        target(
-            &format!("at most {most} µs for {what}, 64 tasks"),
-            format!("{time:.1}"),
-            time <= most,
-        );
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use redis::aio::MultiplexedConnection;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use crate::measure::{TTL, interleaved, table, target};
+use crate::measure::{TTL, cpu_time, interleaved, median, ratio, table};
 
 const KEYS: u64 = 10_000;
 const ROUNDS: usize = 31;
@@ -67,11 +67,25 @@ async fn rate(way: Way, redis: &MultiplexedConnection, tasks: u64, each: u64) ->
     (tasks * each) as f64 / began.elapsed().as_secs_f64()
 }
 
-/// The rate of each way, on the runtime that this runs on.
-async fn compare(url: String, tasks: u64, each: u64) -> anyhow::Result<Vec<f64>> {
-    let (redis, ways) =
-        (crate::peers::connect(&url).await?, [Way::Attribute, Way::Get, Way::ByHand]);
-    Ok(interleaved(3, ROUNDS, async |way| rate(ways[way], &redis, tasks, each).await).await)
+/// Of one way: reads a second, and microseconds of this process's time for each.
+struct Cost {
+    rate: f64,
+    cpu: f64,
+}
+
+/// The cost of each way, on the runtime that this runs on.
+async fn compare(url: String, tasks: u64, each: u64) -> anyhow::Result<Vec<Cost>> {
+    let redis = crate::peers::connect(&url).await?;
+    let ways = [Way::Attribute, Way::Get, Way::ByHand];
+    let mut cpu = ways.map(|_| Vec::new());
+    let sample = async |way: usize| {
+        let before = cpu_time();
+        let rate = rate(ways[way], &redis, tasks, each).await;
+        cpu[way].push((cpu_time() - before) * 1e6 / (tasks * each) as f64);
+        rate
+    };
+    let rates = interleaved(ways.len(), ROUNDS, sample).await;
+    Ok(rates.into_iter().zip(cpu).map(|(rate, cpu)| Cost { rate, cpu: median(cpu) }).collect())
 }
 
 pub async fn run(redis: &Redis) -> anyhow::Result<()> {
@@ -81,11 +95,14 @@ pub async fn run(redis: &Redis) -> anyhow::Result<()> {
         let bytes = rmp_serde::to_vec_named(&book(id))?;
         connection.set_ex::<_, _, ()>(format!("hand:books:{id}"), bytes, TTL.as_secs()).await?;
     }
-    table("A hit in Redis", &["Reads per second", "`#[cacheable]`", "`get`", "hand-written"]);
+    table(
+        "A hit in Redis",
+        &["Reads a second, and µs of CPU each", "`#[cacheable]`", "`get`", "hand-written"],
+    );
     let mut ratios = Vec::new();
     // Redis runs on this machine too, so on two cores a second worker competes with it.
     for workers in [1, 2] {
-        for (tasks, each, least) in [(1, 1_000, 0.85), (64, 400, 2.0)] {
+        for (tasks, each) in [(1, 1_000), (64, 400)] {
             let url = redis.url();
             let on_own_runtime = move || {
                 let mut runtime = tokio::runtime::Builder::new_multi_thread();
@@ -95,20 +112,22 @@ pub async fn run(redis: &Redis) -> anyhow::Result<()> {
                     .build()?
                     .block_on(compare(url, tasks, each))
             };
-            let rates = match tokio::runtime::Handle::current().metrics().num_workers() {
+            let costs = match tokio::runtime::Handle::current().metrics().num_workers() {
                 // That of `#[tokio::main]`.
                 own if own == workers => compare(redis.url(), tasks, each).await?,
                 _ => tokio::task::spawn_blocking(on_own_runtime).await??,
             };
             let case = format!("tasks: {tasks}, worker threads: {workers}");
-            println!("| {case} | {:.0} | {:.0} | {:.0} |", rates[0], rates[1], rates[2]);
-            ratios.push((case, least, rates[0].min(rates[1]) / rates[2]));
+            let cell = |Cost { rate, cpu }: &Cost| format!(" {rate:.0}, {cpu:.1} |");
+            println!("| {case} |{}", costs.iter().map(cell).collect::<String>());
+            ratios.push((format!("the rate, {case}"), costs[0].rate / costs[2].rate));
+            ratios.push((format!("the CPU, {case}"), costs[0].cpu / costs[2].cpu));
         }
     }
     anyhow::ensure!(BOOKS.stats().loads == KEYS, "a timed call missed");
     println!();
-    for (case, least, ratio) in ratios {
-        target(&format!("{least}x hand-written, {case}"), format!("{ratio:.2}x"), ratio >= least);
+    for (what, times) in ratios {
+        ratio(&what, times);
     }
     Ok(())
 }

@@ -19,6 +19,10 @@ pub trait Outcome<V>: Sized {
     #[doc(hidden)]
     fn value(&self) -> Option<&V>;
 
+    /// Gives itself back if it has no value.
+    #[doc(hidden)]
+    fn into_value(self) -> Result<V, Self>;
+
     #[doc(hidden)]
     fn failed(&self) -> bool;
 
@@ -48,6 +52,14 @@ macro_rules! outcome {
                 match self {
                     $found => Some($value),
                     _ => None,
+                }
+            }
+
+            #[allow(unreachable_patterns)]
+            fn into_value(self) -> Result<V, Self> {
+                match self {
+                    $found => Ok($value),
+                    other => Err(other),
                 }
             }
 

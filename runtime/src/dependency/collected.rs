@@ -1,15 +1,18 @@
 //! The dependencies that come to light while a body runs.
 //!
 //! Their data may have been read already, so each is recorded on the condition that it has not
-//! been written since then.
+//! been written since then. What an inner load has recorded is not recorded again: if the token has
+//! changed meanwhile, the entry that has it is never served.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use parking_lot::Mutex;
 
+use super::list::Dependency;
 use super::{Dependencies, Question, Source};
 use crate::background::{Task, sleep};
 use crate::clock::Tick;
@@ -28,7 +31,7 @@ pub(crate) enum Untrackable {
 
 pub(super) struct Collected {
     /// How long the tokens must last.
-    token_life: Duration,
+    pub(super) token_life: Duration,
     /// Made for the first dependency, since most loads have none.
     state: Mutex<Option<Arc<Mutex<State>>>>,
 }
@@ -41,6 +44,11 @@ struct State {
     count: usize,
     unsent: Vec<(Source, Tick)>,
     sent: Vec<(Dependencies, Question, Pending)>,
+    /// What inner loads have recorded, and when any of that was last written.
+    offered: HashMap<Source, Dependency>,
+    last_offered_write: Tick,
+    /// Those of the offered that have served in place of a question.
+    inherited: Vec<Dependency>,
     /// Sends the unsent ones of a slow load while Redis still remembers their writes.
     timer: Option<Task>,
     too_late: bool,
@@ -49,13 +57,19 @@ struct State {
 impl State {
     fn send(&mut self, token_life: Duration) {
         self.timer = None;
-        if self.unsent.is_empty() {
-            return;
-        }
-        let mut sources = Vec::with_capacity(self.unsent.len());
+        let mut sources = Vec::new();
         for (source, since) in self.unsent.drain(..) {
+            if let Some(offered) = self.offered.remove(&source)
+                && offered.covers(since)
+            {
+                self.inherited.push(offered);
+                continue;
+            }
             self.too_late |= source.marks_last().is_some_and(|last| since.elapsed() > last / 2);
             sources.push((source, Some(since)));
+        }
+        if sources.is_empty() {
+            return;
         }
         let dependencies = Dependencies::new(sources);
         let mut round = Round::default();
@@ -89,6 +103,19 @@ impl Collected {
         }
     }
 
+    /// Takes what an inner load has recorded, with tokens that last as long as its own must.
+    pub(super) fn offer(&self, recorded: &Dependencies) {
+        let Some(state) = self.state.lock().clone() else { return };
+        let mut state = state.lock();
+        if state.count > MOST_DEPENDENCIES {
+            return;
+        }
+        state.last_offered_write = state.last_offered_write.max(recorded.last_write());
+        for dependency in &recorded.list {
+            state.offered.entry(dependency.source.clone()).or_insert_with(|| dependency.clone());
+        }
+    }
+
     fn send_at(&self, due: Tick, state: &Arc<Mutex<State>>) -> Task {
         let state = Arc::downgrade(state);
         let token_life = self.token_life;
@@ -113,6 +140,7 @@ impl Collected {
         is_own: impl Fn(&Source) -> bool,
     ) -> Result<Vec<Dependencies>, Untrackable> {
         let Some(state) = self.state.lock().clone() else { return Ok(Vec::new()) };
+        let mut found = Vec::new();
         let sent = {
             let mut state = state.lock();
             if state.count > MOST_DEPENDENCIES {
@@ -123,9 +151,12 @@ impl Collected {
             if state.too_late {
                 return Err(Untrackable::TooLate);
             }
+            if !state.inherited.is_empty() {
+                let inherited = std::mem::take(&mut state.inherited);
+                found.push(Dependencies::inherited(inherited, state.last_offered_write));
+            }
             std::mem::take(&mut state.sent)
         };
-        let mut found = Vec::new();
         for (mut dependencies, question, replies) in sent {
             dependencies.learn(&question, &replies.await);
             found.push(dependencies);

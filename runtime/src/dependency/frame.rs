@@ -61,7 +61,7 @@ impl Frame {
         token_life: Duration,
         replica: Replica,
     ) -> Arc<Self> {
-        Arc::new(Self::build(parent, making, Some(Collected::new(token_life)), replica))
+        Arc::new(Self::build(parent, making, Some(token_life), replica))
     }
 
     pub(crate) fn of_put(
@@ -70,7 +70,7 @@ impl Frame {
         token_life: Duration,
     ) -> Arc<Self> {
         let replica = Replica { lacks_key: true, ..Replica::default() };
-        let frame = Self::build(Self::current(), making, Some(Collected::new(token_life)), replica);
+        let frame = Self::build(Self::current(), making, Some(token_life), replica);
         Arc::new(Self { written, ..frame })
     }
 
@@ -82,10 +82,14 @@ impl Frame {
     fn build(
         parent: Option<Arc<Self>>,
         mut making: Vec<Making>,
-        collected: Option<Collected>,
+        token_life: Option<Duration>,
         replica: Replica,
     ) -> Self {
         making.sort_unstable();
+        // The parent will take this frame's tokens over.
+        let around = parent.as_ref().and_then(|parent| parent.collected.as_ref());
+        let least_life = around.map_or(Duration::ZERO, |around| around.token_life);
+        let collected = token_life.map(|life| Collected::new(life.max(least_life)));
         Self {
             parent,
             collected,
@@ -246,10 +250,14 @@ impl Frame {
         &self,
         is_own: impl Fn(&Source) -> bool,
     ) -> Result<Vec<Dependencies>, Untrackable> {
-        match &self.collected {
-            Some(collected) => collected.finish(is_own).await,
-            None => Ok(Vec::new()),
+        let Some(collected) = &self.collected else { return Ok(Vec::new()) };
+        let found = collected.finish(is_own).await?;
+        if let Some(around) = self.parent.as_ref().and_then(|parent| parent.collected.as_ref()) {
+            for recorded in &found {
+                around.offer(recorded);
+            }
         }
+        Ok(found)
     }
 
     /// Whether the body asked `should_read_primary`, and was told yes every time.

@@ -28,7 +28,7 @@ impl Reading {
 
 #[derive(Clone)]
 pub(super) struct Dependency {
-    source: Source,
+    pub(super) source: Source,
     stamp: Stamp,
     /// If the value may have been made already: when that began.
     since: Option<Tick>,
@@ -43,6 +43,12 @@ impl Dependency {
     pub(super) fn read(source: Source, stamp: Stamp, reading: Option<Reading>) -> Self {
         Self { source, stamp, since: None, written_here: false, reading }
     }
+
+    /// Whether its token will also do for a value that was made from what was current at `since`.
+    pub(super) fn covers(&self, since: Tick) -> bool {
+        let has_token = self.reading.is_some_and(|reading| reading.token.is_some());
+        has_token && self.since.is_some_and(|own| own <= since)
+    }
 }
 
 /// An entry's list starts with its generation. The rows of a batch share one list.
@@ -51,6 +57,8 @@ pub(crate) struct Dependencies {
     pub(super) list: Vec<Dependency>,
     /// When any of them was last written, as far as the store has said.
     last_write: Tick,
+    /// Whether an inner load has read some of the tokens.
+    has_inherited: bool,
     watchlist: OnceLock<Arc<Watchlist>>,
     names: OnceLock<Vec<u8>>,
     summary: OnceLock<(Origin, Summary)>,
@@ -106,6 +114,11 @@ impl Dependencies {
         Self { list, ..Self::default() }
     }
 
+    /// Those that inner loads have recorded, none of which was written after `last_write`.
+    pub(super) fn inherited(list: Vec<Dependency>, last_write: Tick) -> Self {
+        Self { last_write, has_inherited: true, ..Self::of(list) }
+    }
+
     /// Adds the steps that read the tokens and make them last for `life`.
     pub(crate) fn record(&self, round: &mut Round, life: Duration) -> Question {
         self.ask(round, |since| Op::Watch { life, since })
@@ -154,7 +167,12 @@ impl Dependencies {
         let all = || [self].into_iter().chain(found);
         let list = all().flat_map(|part| &part.list).cloned().collect();
         let last_write = all().map(|part| part.last_write).max().unwrap_or_default();
-        Self { last_write, ..Self::of(list) }
+        let has_inherited = found.iter().any(|part| part.has_inherited);
+        Self { last_write, has_inherited, ..Self::of(list) }
+    }
+
+    pub(crate) fn has_inherited(&self) -> bool {
+        self.has_inherited
     }
 
     /// With the tokens that are about to be stored, whose stamps have moved for that very write.

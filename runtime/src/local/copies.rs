@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::index::{AnyIndex, Ready, TABLES, Taken};
+use super::index::{AnyIndex, Ready, Taken};
 use super::label::Label;
-use super::policy::{Dismissal, Residents, Stay, Ticket};
+use super::locks::TABLES;
+use super::policy::{CopyId, Dismissal, Residents, Stay, Ticket};
 use super::signals::Signals;
 use super::{Held, KeyStamp, Life, LocalCopy, LocalParts, Reader};
 use crate::background::discard;
@@ -41,7 +42,7 @@ pub(crate) struct Copies {
 /// Finds copies by their ids, since the bus names a key and does not carry it.
 #[derive(Default)]
 struct Shard {
-    hashes: HashMap<u64, u64>,
+    hashes: HashMap<CopyId, u64>,
     last_serial: u16,
     has_had_watchlist: bool,
 }
@@ -92,8 +93,8 @@ impl Copies {
         self.index.as_deref().expect("it is not being dropped")
     }
 
-    fn shard(&self, id: u64) -> &Mutex<Shard> {
-        &self.shards[(id >> 32) as usize % SHARDS]
+    fn shard(&self, id: CopyId) -> &Mutex<Shard> {
+        &self.shards[(id.0 >> 32) as usize % SHARDS]
     }
 
     /// Take it before looking in the index: a heartbeat vouches only for the removals that came
@@ -115,7 +116,7 @@ impl Copies {
         is_followed
             && label.fits(reader.variant)
             && label.clears == self.signals.clears.load(SeqCst)
-            && !self.signals.touches.include(label.id)
+            && !self.signals.touches.include(label.id().0)
             && (!label.is_put || puts.admits(reader.puts, label.put_at(), trust))
             && (self.is_in_time(label, moment.heard, moment.at_most)
                 || self.is_just_in_time(label, moment.heard))
@@ -135,7 +136,7 @@ impl Copies {
     #[inline(always)]
     pub(super) fn note_hit(&self, label: &Label) {
         if self.residents.wants_report(&label.reports) {
-            self.residents.report_hit(label.ticket(), &label.reports);
+            self.residents.report_hit(label.ticket, &label.reports);
         }
     }
 
@@ -182,7 +183,7 @@ impl Copies {
         let mut expired = None;
         self.index().find(&key.typed, &mut |label, _, value| {
             if self.end_of(label) <= now {
-                expired = Some(label.ticket());
+                expired = Some(label.ticket);
             } else if self.is_trusted(label) && self.note_use(label, now) {
                 self.note_hit(label);
                 let held = label.held(value());
@@ -217,7 +218,7 @@ impl Copies {
         stamp: KeyStamp,
         then: &dyn Fn(),
     ) -> bool {
-        let id = key.target.id;
+        let id = CopyId::of(key.target.id);
         let Held { value, watchlist, .. } = &mut copy.held;
         self.parts.trust.cover(watchlist.as_deref());
         let Ready { hash, weight, insert } = self.index().prepare(&key.typed, value.take());
@@ -245,7 +246,7 @@ impl Copies {
         shard.has_had_watchlist |= watchlist.is_some();
         shard.last_serial = shard.last_serial.wrapping_add(1);
         shard.hashes.insert(id, hash);
-        let ticket = Ticket { id, serial: shard.last_serial };
+        let ticket = Ticket::new(id, shard.last_serial);
         let due = self.next_due(copy.life);
         let label = Label::new(ticket, copy, due, clears);
         let stay = self.stay(weight, self.end_of(&label));
@@ -267,20 +268,20 @@ impl Copies {
         Stay { weight, ends: ends.earlier_by(self.parts.clock.added()) }
     }
 
-    fn take(&self, shard: &mut Shard, id: u64) -> Option<Taken> {
+    fn take(&self, shard: &mut Shard, id: CopyId) -> Option<Taken> {
         self.index().take(shard.hashes.remove(&id)?, id)
     }
 
     /// Takes the copy with this ticket, if `wanted`. A later copy of its key stays.
     fn take_if(&self, ticket: Ticket, mut wanted: impl FnMut(&Label) -> bool) -> Option<Taken> {
-        let mut shard = self.shard(ticket.id).lock();
-        let hash = *shard.hashes.get(&ticket.id)?;
+        let mut shard = self.shard(ticket.id()).lock();
+        let hash = *shard.hashes.get(&ticket.id())?;
         // If a twin has replaced the copy, only its id is left to take.
         let mut takes = true;
-        self.index().label(hash, ticket.id, &mut |label| {
-            takes = label.ticket() == ticket && wanted(label);
+        self.index().label(hash, ticket.id(), &mut |label| {
+            takes = label.ticket == ticket && wanted(label);
         });
-        if takes { self.take(&mut shard, ticket.id) } else { None }
+        if takes { self.take(&mut shard, ticket.id()) } else { None }
     }
 
     /// Frees a copy that has been taken out, and its place in moka.
@@ -314,6 +315,7 @@ impl Copies {
 
     /// With a `cause`, a copy that was there is reported.
     pub(crate) fn remove(&self, id: u64, cause: Option<Cause>) {
+        let id = CopyId::of(id);
         let taken = self.take(&mut self.shard(id).lock(), id);
         if let (Some(taken), Some(cause)) = (&taken, cause) {
             self.parts.telemetry.evicted(cause, || Some(taken.key.clone()));
@@ -383,7 +385,7 @@ impl Copies {
             let mut ended = Vec::new();
             self.index().labels(table, &mut |label| {
                 if self.end_of(label) <= now || !self.is_current(label) {
-                    ended.push(label.ticket());
+                    ended.push(label.ticket);
                 }
             });
             for ticket in ended {

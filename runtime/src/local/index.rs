@@ -1,18 +1,17 @@
 //! The keys and values of the local tier, by key.
 
+use std::any::Any;
 use std::hash::{BuildHasher, Hash, Hasher};
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use foldhash::fast::RandomState;
-use hashbrown::HashTable;
 
 use super::label::Label;
-use super::policy::Ticket;
+use super::locks::{TABLES, Tables};
+use super::policy::{CopyId, Ticket};
+use super::table::Table;
 use crate::background::discard;
 use crate::key::{AnyKey, AnyValue, Erased, Value, peek, restore};
-use crate::sync::ShardedLock;
-
-pub(super) const TABLES: usize = 16;
 
 pub(crate) type Weigher<K, V> = fn(&K, &V) -> u32;
 
@@ -22,13 +21,9 @@ pub(super) struct Entry<K, V> {
     pub(super) label: Label,
 }
 
-/// Its readers are spread over eight locks by their thread, so hits seldom contend even for one key.
-type Table<K, V> = ShardedLock<HashTable<Entry<K, V>>>;
-
 pub(super) struct Index<K, V> {
-    /// In a tuple, where clippy does not look. It would take every `Cache` for a lock's guard, and
-    /// warn in users' code.
-    tables: ([Table<K, V>; TABLES],),
+    /// Each is a `Table<Entry<K, V>>`.
+    tables: Tables,
     hasher: RandomState,
     weigher: Option<Weigher<K, V>>,
 }
@@ -65,20 +60,21 @@ pub(super) type Look<'a> = &'a mut dyn FnMut(&Label, bool, &dyn Fn() -> Value);
 pub(super) trait AnyIndex: Send + Sync {
     fn find(&self, key: &Erased, look: Look<'_>);
 
-    fn label(&self, hash: u64, id: u64, look: &mut dyn FnMut(&Label));
+    fn label(&self, hash: u64, id: CopyId, look: &mut dyn FnMut(&Label));
 
     fn labels(&self, table: usize, look: &mut dyn FnMut(&Label));
 
     fn prepare(&self, key: &Erased, value: Value) -> Ready<'_>;
 
-    fn take(&self, hash: u64, id: u64) -> Option<Taken>;
+    fn take(&self, hash: u64, id: CopyId) -> Option<Taken>;
 
     fn shrink(&self);
 }
 
 impl<K: AnyKey, V: AnyValue> Index<K, V> {
     pub(super) fn new(weigher: Option<Weigher<K, V>>) -> Self {
-        Self { tables: Default::default(), hasher: RandomState::default(), weigher }
+        let tables = Tables::new(|| Arc::new(Table::<Entry<K, V>>::default()));
+        Self { tables, hasher: RandomState::default(), weigher }
     }
 
     #[inline]
@@ -88,20 +84,31 @@ impl<K: AnyKey, V: AnyValue> Index<K, V> {
 
     /// Shows `look` the entry with this hash that `matches`.
     #[inline(always)]
-    pub(super) fn read<T>(
+    pub(super) fn read_inline<T>(
         &self,
         hash: u64,
         matches: impl FnMut(&Entry<K, V>) -> bool,
         look: impl FnOnce(&Entry<K, V>) -> Option<T>,
     ) -> Option<T> {
-        let table = self.table(hash).read().unwrap_or_else(PoisonError::into_inner);
-        look(table.find(hash, matches)?)
+        let reading = self.tables.read(table_of(hash));
+        look(reading.table::<Table<Entry<K, V>>>().find(hash, matches)?)
     }
 
-    /// By bits of the hash that the table itself does not use.
-    #[inline]
-    fn table(&self, hash: u64) -> &Table<K, V> {
-        &self.tables.0[(hash >> 48) as usize % TABLES]
+    /// As `read_inline`, but compiled once for all its callers.
+    pub(super) fn read(
+        &self,
+        hash: u64,
+        matches: &dyn Fn(&Entry<K, V>) -> bool,
+        look: &mut dyn FnMut(&Entry<K, V>),
+    ) {
+        let reading = self.tables.read(table_of(hash));
+        if let Some(entry) = reading.table::<Table<Entry<K, V>>>().find(hash, matches) {
+            look(entry);
+        }
+    }
+
+    fn typed(table: &mut (dyn Any + Send + Sync)) -> &mut Table<Entry<K, V>> {
+        table.downcast_mut().expect("it is a table of this index")
     }
 
     fn taken(ticket: Option<Ticket>, key: K, value: Option<V>) -> Taken {
@@ -116,23 +123,18 @@ impl<K: AnyKey, V: AnyValue> Index<K, V> {
 impl<K: AnyKey, V: AnyValue> AnyIndex for Index<K, V> {
     fn find(&self, key: &Erased, look: Look<'_>) {
         let key = peek::<K>(key);
-        let show = |Entry { value, label, .. }: &Entry<K, V>| {
+        let mut show = |Entry { value, label, .. }: &Entry<K, V>| {
             look(label, value.is_none(), &|| value.clone().map(|it| Arc::new(it) as Erased));
-            Some(())
         };
-        self.read(self.hash(key), |entry| entry.key == *key, show);
+        self.read(self.hash(key), &|entry| entry.key == *key, &mut show);
     }
 
-    fn label(&self, hash: u64, id: u64, look: &mut dyn FnMut(&Label)) {
-        let show = |entry: &Entry<K, V>| {
-            look(&entry.label);
-            Some(())
-        };
-        self.read(hash, |entry| entry.label.id == id, show);
+    fn label(&self, hash: u64, id: CopyId, look: &mut dyn FnMut(&Label)) {
+        self.read(hash, &|entry| entry.label.id() == id, &mut |entry| look(&entry.label));
     }
 
     fn labels(&self, table: usize, look: &mut dyn FnMut(&Label)) {
-        for entry in self.tables.0[table].read().unwrap_or_else(PoisonError::into_inner).iter() {
+        for entry in self.tables.read(table).table::<Table<Entry<K, V>>>().entries() {
             look(&entry.label);
         }
     }
@@ -148,28 +150,34 @@ impl<K: AnyKey, V: AnyValue> AnyIndex for Index<K, V> {
         let hash = self.hash(&key);
         let insert = move |label: Option<Label>| {
             let Some(label) = label else { return Some(Self::taken(None, key, value)) };
-            let mut table = self.table(hash).write().unwrap_or_else(PoisonError::into_inner);
-            let old = table.find_entry(hash, |it| it.key == key).ok().map(|it| it.remove().0);
-            table.insert_unique(hash, Entry { key, value, label }, |it| self.hash(&it.key));
-            old.map(|old| Self::taken(Some(old.label.ticket()), old.key, old.value))
+            let mut writing = self.tables.write(table_of(hash));
+            let table = Self::typed(&mut *writing);
+            let old = table.remove(hash, &|entry| entry.key == key);
+            table.insert(hash, Entry { key, value, label });
+            old.map(|old| Self::taken(Some(old.label.ticket), old.key, old.value))
         };
         // An entry of no weight would never have to leave.
         Ready { hash, weight: weight.max(1), insert: Box::new(insert) }
     }
 
-    fn take(&self, hash: u64, id: u64) -> Option<Taken> {
-        let mut table = self.table(hash).write().unwrap_or_else(PoisonError::into_inner);
-        let (old, _) = table.find_entry(hash, |it| it.label.id == id).ok()?.remove();
-        drop(table);
-        Some(Self::taken(Some(old.label.ticket()), old.key, old.value))
+    fn take(&self, hash: u64, id: CopyId) -> Option<Taken> {
+        let mut writing = self.tables.write(table_of(hash));
+        let old = Self::typed(&mut *writing).remove(hash, &|entry| entry.label.id() == id)?;
+        drop(writing);
+        Some(Self::taken(Some(old.label.ticket), old.key, old.value))
     }
 
     fn shrink(&self) {
-        for table in &self.tables.0 {
-            let mut table = table.write().unwrap_or_else(PoisonError::into_inner);
-            table.shrink_to_fit(|it| self.hash(&it.key));
+        for table in 0..TABLES {
+            Self::typed(&mut *self.tables.write(table)).shrink();
         }
     }
+}
+
+/// By bits of the hash that the table itself does not use.
+#[inline]
+fn table_of(hash: u64) -> usize {
+    (hash >> 48) as usize % TABLES
 }
 
 /// The number of bytes that a key hashes, which is the one size that every key can tell.

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::policy::Ticket;
+use super::policy::{CopyId, Ticket};
 use super::{Held, Life, LocalCopy};
 use crate::clock::Tick;
 use crate::dependency::{Limit, Watchlist, alerts_so_far};
 use crate::key::Value;
 
 pub(super) struct Label {
-    pub(super) id: u64,
+    pub(super) ticket: Ticket,
     /// When hits leave the fast path: for a reload, or under `idle_ttl` to note a use.
     due: AtomicU64,
     pub(super) fetched: Tick,
@@ -23,7 +23,6 @@ pub(super) struct Label {
     passed_at: AtomicU64,
     /// Counts its hits, for [`Residents::wants_report`](super::policy::Residents::wants_report).
     pub(super) reports: AtomicU32,
-    serial: u16,
     pub(super) is_put: bool,
     is_tracked: bool,
 }
@@ -52,21 +51,21 @@ impl Label {
         let is_tracked = watchlist.as_ref().is_some_and(|it| !it.logs().is_empty());
         let rest = Rest { life, nodes, variant, watchlist, limit, put_at };
         Self {
-            id: ticket.id,
+            ticket,
             due: AtomicU64::new(due.0),
             fetched,
             clears,
             rest: if is_plain { None } else { Some(Box::new(rest)) },
             passed_at: AtomicU64::new(u64::MAX),
             reports: AtomicU32::new(0),
-            serial: ticket.serial,
             is_put: put_at.is_some(),
             is_tracked,
         }
     }
 
-    pub(super) fn ticket(&self) -> Ticket {
-        Ticket { id: self.id, serial: self.serial }
+    #[inline]
+    pub(super) fn id(&self) -> CopyId {
+        self.ticket.id()
     }
 
     #[inline]

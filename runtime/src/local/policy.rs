@@ -25,18 +25,42 @@ const WIDEST_WINDOW: u64 = 1024;
 /// until a sixteenth of the capacity has been stored, so hits alone soon report nothing.
 const REPORTS: u32 = 3;
 const PERIODS: u64 = 16;
+/// How often moka is made to settle while it fills.
+const SETTLINGS: u64 = 256;
 
-/// Names one copy. A key's later copies have other serial numbers.
+/// The lower 48 bits of a key's id. Two keys that share them only displace each other.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct CopyId(pub(super) u64);
+
+impl CopyId {
+    const BITS: u32 = 48;
+
+    #[inline]
+    pub(super) fn of(id: u64) -> Self {
+        Self(id & ((1 << Self::BITS) - 1))
+    }
+}
+
+/// Names one copy, by its id and a serial number that its key's later copies do not have. As one
+/// word, it takes the smallest allocation in moka.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Ticket {
-    pub(super) id: u64,
-    pub(super) serial: u16,
+pub(super) struct Ticket(u64);
+
+impl Ticket {
+    pub(super) fn new(id: CopyId, serial: u16) -> Self {
+        Self(u64::from(serial) << CopyId::BITS | id.0)
+    }
+
+    #[inline]
+    pub(super) fn id(self) -> CopyId {
+        CopyId::of(self.0)
+    }
 }
 
 /// By the id alone, so that moka counts the uses of a key and not of one copy.
 impl Hash for Ticket {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.id);
+        self.id().hash(state);
     }
 }
 
@@ -198,15 +222,15 @@ impl Residents {
         std::mem::take(&mut inner.dismissed.lock())
     }
 
-    /// Left to itself, moka would run over its capacity for a while.
+    /// Left to itself, moka would run over its capacity for a while, and would count hits before
+    /// the new copies that they were on. Settling for every copy would fragment the heap.
     fn hand_to_moka(&self, ticket: Ticket, stay: Stay) {
         let Inner { moka, unsettled, is_filling, .. } = &*self.inner;
         moka.insert(ticket, stay);
         let weight = u64::from(stay.weight);
-        let at_most = moka.weighted_size() + unsettled.fetch_add(weight, Relaxed) + weight;
+        let waiting = unsettled.fetch_add(weight, Relaxed) + weight;
         let room = self.inner.capacity - self.inner.window_room;
-        // From half full on, so that moka sees new copies and hits in their true order.
-        if at_most > room / 2 {
+        if moka.weighted_size() + waiting >= room || waiting > room / SETTLINGS {
             unsettled.store(0, Relaxed);
             moka.run_pending_tasks();
             is_filling.fetch_or(moka.weighted_size() >= room / 2, Relaxed);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::index::{Entry, Index};
+use super::policy::CopyId;
 use super::{Copies, LocalParts, Reader, Weigher};
 use crate::config::Config;
 use crate::key::{AnyKey, AnyValue, Lookup};
@@ -56,12 +57,15 @@ impl<K: AnyKey, V: AnyValue> Local<K, V> {
                 .emit(EventKind::Hit(Tier::Local), || Some(Arc::new(entry.key.clone())));
             Some(taken)
         };
-        self.index.read(self.index.hash(key), |entry| key.matches(&entry.key), serve)
+        self.index.read_inline(self.index.hash(key), |entry| key.matches(&entry.key), serve)
     }
 
     /// The key that is kept for one equal to `key`, if it goes by another id.
     pub(crate) fn twin(&self, key: &K, id: u64) -> Option<K> {
-        let is_twin = |entry: &Entry<K, V>| entry.label.id != id && entry.key == *key;
-        self.index.read(self.index.hash(key), is_twin, |entry| Some(entry.key.clone()))
+        let is_twin = |entry: &Entry<K, V>| entry.label.id() != CopyId::of(id) && entry.key == *key;
+        let mut twin = None;
+        self.index
+            .read(self.index.hash(key), &is_twin, &mut |entry| twin = Some(entry.key.clone()));
+        twin
     }
 }

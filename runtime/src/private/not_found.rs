@@ -69,6 +69,13 @@ impl<V, E> Outcome<V> for OrAbsent<Result<V, E>> {
         }
     }
 
+    fn into_value(self) -> Result<V, Self> {
+        match self {
+            Self::Other(Ok(value)) => Ok(value),
+            other => Err(other),
+        }
+    }
+
     fn failed(&self) -> bool {
         matches!(self, Self::Other(Err(_)))
     }

@@ -26,6 +26,9 @@ struct Group {
     dependencies: Arc<Dependencies>,
     /// Whether Redis has all of our writes to them.
     is_delivered: bool,
+    /// False in the middle of a chain of loads, where each level would ask again for the tokens of
+    /// all below it. The value is then known to be current only when its load began.
+    confirms: bool,
     /// Once one of the keys is being filled.
     confirmation: Option<Question>,
     is_confirmed: bool,
@@ -94,7 +97,9 @@ pub(super) async fn store(
         };
         core.setbacks().forget(key.target.id);
         let group_key = Arc::as_ptr(&attempt.generation).addr();
-        let group = groups.entry(group_key).or_insert_with(|| Group::new(&attempt, found));
+        let is_inner = lookup.parent.is_some();
+        let group =
+            groups.entry(group_key).or_insert_with(|| Group::new(&attempt, found, is_inner));
         let variant = lookup.caller.reader.variant;
         let held = Held {
             value: value.clone(),
@@ -224,13 +229,14 @@ fn abandon(core: &Core, round: &mut Round, key: &Key, attempt: &Attempt) {
 }
 
 impl Group {
-    fn new(attempt: &Attempt, found: &[Dependencies]) -> Self {
+    fn new(attempt: &Attempt, found: &[Dependencies], is_inner: bool) -> Self {
         let dependencies = match found {
             [] => attempt.generation.clone(),
             _ => Arc::new(attempt.generation.and(found)),
         };
         let is_delivered = !dependencies.is_undelivered();
-        Self { dependencies, is_delivered, confirmation: None, is_confirmed: false }
+        let confirms = !(is_inner && dependencies.has_inherited());
+        Self { dependencies, is_delivered, confirms, confirmation: None, is_confirmed: false }
     }
 }
 
@@ -258,7 +264,9 @@ impl Loaded {
             None => Payload::NOTHING,
         };
         self.fill_step = Some(round.push(core.store(), &key.target, Op::Fill { lease, payload }));
-        group.confirmation.get_or_insert_with(|| dependencies.confirm(round));
+        if group.confirms {
+            group.confirmation.get_or_insert_with(|| dependencies.confirm(round));
+        }
     }
 
     /// Keeps a local copy if it may, and gives the value to the waiters. If the store accepted it,
@@ -268,14 +276,19 @@ impl Loaded {
         let Attempt { stamp, mut ticket, began, lease, in_doubt, .. } = *attempt;
         let reply = fill_step.and_then(|step| replies[step]);
         if let (Lease::Granted(_, origin), Some(answer)) = (lease, reply) {
-            if answer.verdict == Verdict::Yes && answer.origin == origin && group.is_confirmed {
+            let is_accepted = answer.verdict == Verdict::Yes && answer.origin == origin;
+            if is_accepted && (group.is_confirmed || !group.confirms) {
                 let oldest = Tick::now().earlier_by(core.config().unvouched_life());
                 let is_behind = held.confirmed().is_some_and(|confirmed| confirmed <= oldest);
                 let dependency_moved = held.watchlist.as_ref().is_some_and(|it| it.has_moved());
-                if !core.local().has_moved(&stamp) && !dependency_moved && !is_behind {
+                let has_moved = core.local().has_moved(&stamp) || dependency_moved;
+                if group.is_confirmed && !has_moved && !is_behind {
                     ticket = fill_ticket;
                 }
-                if let Some(copy) = copy {
+                if let Some(mut copy) = copy {
+                    if !group.is_confirmed {
+                        copy.fetched = began;
+                    }
                     core.local().keep(key, copy, stamp);
                     core.telemetry().events.emit(EventKind::Written, || Some(key.typed.clone()));
                 }

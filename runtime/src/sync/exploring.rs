@@ -3,10 +3,6 @@
 
 use std::cell::Cell;
 use std::ops::Deref;
-use std::sync::LockResult;
-use std::sync::TryLockError::WouldBlock;
-
-use crossbeam_utils::sync;
 
 thread_local! {
     /// shuttle runs all of its threads on the test's.
@@ -33,27 +29,6 @@ impl<T> Mutex<T> {
             shuttle::thread::yield_now();
         }
         self.0.lock()
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct ShardedLock<T>(sync::ShardedLock<T>);
-
-impl<T> ShardedLock<T> {
-    pub(crate) fn read(&self) -> LockResult<sync::ShardedLockReadGuard<'_, T>> {
-        switch();
-        while EXPLORING.get() && matches!(self.0.try_read(), Err(WouldBlock)) {
-            shuttle::thread::yield_now();
-        }
-        self.0.read()
-    }
-
-    pub(crate) fn write(&self) -> LockResult<sync::ShardedLockWriteGuard<'_, T>> {
-        switch();
-        while EXPLORING.get() && matches!(self.0.try_write(), Err(WouldBlock)) {
-            shuttle::thread::yield_now();
-        }
-        self.0.write()
     }
 }
 

@@ -5,10 +5,9 @@
 mod exploring;
 
 #[cfg(test)]
-pub(crate) use exploring::{AtomicBool, AtomicU64, AtomicUsize, EXPLORING, Mutex, ShardedLock};
+pub(crate) use exploring::{AtomicBool, AtomicU64, AtomicUsize, EXPLORING, Mutex};
 #[cfg(not(test))]
 pub(crate) use {
-    crossbeam_utils::sync::ShardedLock,
     parking_lot::Mutex,
     std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
 };

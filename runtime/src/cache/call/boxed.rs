@@ -31,21 +31,22 @@ pub(super) fn rescue(read: &mut Read) -> BoxFuture<'_, bool> {
     read.rescue().boxed()
 }
 
-/// Ends the load of one key. Gives the value, if any, that takes the place of its result.
+/// Ends the load of one key, which has `failed` or else has `made` a value or an absence. Gives
+/// what, if anything, takes the place of that.
 pub(super) fn finish(
     mut read: Box<Read>,
     failed: bool,
+    made: Value,
     store: bool,
-    made: &dyn Fn() -> Value,
 ) -> BoxFuture<'static, Option<Value>> {
     if failed {
         return async move { if read.fail().await { read.into_answer() } else { None } }.boxed();
     }
     let is_audited = read.is_audited();
     if is_audited {
-        read.compare(&mut |_| made());
+        read.compare(&mut |_| made.clone());
     }
-    let value = (store && read.wants_values()).then(made);
+    let value = (store && read.wants_values()).then_some(made);
     Box::pin(async move {
         read.fill(vec![value]).await;
         if is_audited { read.into_answer() } else { None }

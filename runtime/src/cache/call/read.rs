@@ -176,10 +176,14 @@ impl<V: AnyValue> Load<V> {
     /// Stores and shares `result`, or replaces an error with an entry that `stale_if_error` allows.
     pub async fn finish<R: Outcome<V>>(self, result: R, store: bool) -> R {
         let Some(read) = self.0 else { return result };
-        let instead = boxed::finish(read, result.failed(), store, &|| erased(&result));
-        match instead.await {
-            Some(value) => typed(value),
-            None => result,
+        let failed = result.failed();
+        // Moved and taken back, so that a value which nothing keeps is never copied.
+        let made = result.into_value().map(|value| Arc::new(value) as Erased);
+        let instead = boxed::finish(read, failed, made.as_ref().ok().cloned(), store).await;
+        match (instead, made) {
+            (Some(value), _) => typed(value),
+            (None, Ok(value)) => typed(Some(value)),
+            (None, Err(result)) => result,
         }
     }
 
@@ -193,6 +197,7 @@ impl<V: AnyValue> Load<V> {
         matches!(&self.0, Some(read) if read.is_audited())
     }
 
+    /// As `Rows` has it, for the breaker's code. With one key, there is nothing else to load.
     pub fn only_audits(&self) -> bool {
         self.is_audited()
     }

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use futures_util::future::join_all;
 use redis::Value;
-use tokio::sync::oneshot;
 
 use super::pieces;
 use crate::clock::Tick;
@@ -14,7 +13,7 @@ use crate::key::Target;
 use crate::store::redis::connect::reply::{error_code, text};
 use crate::store::redis::connect::{Failure, in_time};
 use crate::store::redis::script::{Offset, record};
-use crate::store::redis::server::{Fetch, Fetched};
+use crate::store::redis::server::{Fetch, Fetched, PendingRead};
 use crate::store::redis::topology::{Node, Primaries, Redirect, State};
 use crate::store::{Origin, Stored};
 
@@ -141,7 +140,7 @@ fn handle_refusal(primaries: &Primaries, node: &Node, reply: &Value) -> Option<R
 
 /// It holds no reference count that other threads' reads would contend for.
 struct QueuedRead {
-    fetched: oneshot::Receiver<Fetched>,
+    pending: PendingRead,
     origin: Origin,
     clock: Offset,
 }
@@ -157,7 +156,7 @@ impl QueuedRead {
         // Before the request, so that an old record is never paired with a newer epoch.
         let origin = session.origin();
         let clock = session.clock.offset();
-        Some(Self { fetched: session.reads.request(targets, asking), origin, clock })
+        Some(Self { pending: session.reads.request(targets, asking), origin, clock })
     }
 
     /// Calls `on_reply` with the index of every target that got a record or a refusal. Returns
@@ -166,7 +165,7 @@ impl QueuedRead {
         self,
         mut on_reply: impl FnMut(usize, Result<Stored, Value>),
     ) -> Vec<Arc<Fetch>> {
-        let Ok(Fetched { targets, replies, fetches }) = self.fetched.await else {
+        let Some(Fetched { targets, replies, fetches }) = self.pending.fetched().await else {
             return Vec::new();
         };
         let now = Tick::now();

@@ -8,6 +8,8 @@ local MAGIC, HEAD, HOLD = 'AC\1', '>c3Hdddd', '>c1c16d'
 local HEAD_SIZE, HOLD_SIZE = 37, 25
 local NOBODY, DOUBT = string.rep('\0', 16), string.rep('\255', 16)
 local DAY = 86400e6
+-- A token is kept a little longer than a watch asks, so that the next watches need not write.
+local SPARE = 1.01
 -- A record is read only this far, unless the rest is to be kept or it has more holds. That leaves
 -- more of a value than a token or a handle has.
 local START_SIZE, START_END, START_HOLDS = 128, '127', 3
@@ -182,9 +184,9 @@ local function run(key, payload, op, flag, holder, other, life, moment)
     if lossy and not fenced and not token() then store(payload, life) end
     if fenced or not unwritten(flag, moment) then return 'n' end
     if not token() then
-      store(payload, life)
+      store(payload, life * SPARE)
     elseif value_end < now + life then
-      value_end, changed = now + life, true
+      value_end, changed = now + life * SPARE, true
     end
     return 'y', value
   elseif op == 'm' then -- watch a key, whose token is its mark
@@ -192,7 +194,7 @@ local function run(key, payload, op, flag, holder, other, life, moment)
     if fenced or not unwritten(flag, moment) then return 'n' end
     if mark_end < now + life then
       -- A new mark is a random moment long ago, so that it does not pass for a write.
-      written, mark_end, changed = written or 1 + unpack('>I6', payload), now + life, true
+      written, mark_end, changed = written or 1 + unpack('>I6', payload), now + life * SPARE, true
     end
     return 'y', pack('>d', written)
   elseif op == 'v' then -- check a key

@@ -18,5 +18,6 @@ pub(crate) use identity::Identity;
 pub(crate) use info::{Info, Usage};
 pub(crate) use piece_connection::MOST_PIECES_IN_FLIGHT;
 pub(crate) use read_queue::Fetched;
+pub(crate) use read_queues::PendingRead;
 pub(crate) use session::{Findings, Session, SlotRules};
 pub(crate) use subscription::{Echo, Subscription};

@@ -1,19 +1,20 @@
-//! Gathers concurrent reads into one command.
+//! Gathers concurrent reads into one command, and lets a lone read send its own.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
+use std::vec::IntoIter;
 
 use futures_util::future::{MaybeDone, maybe_done, try_join_all};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use redis::{Pipeline, Value};
 use tokio::sync::{Notify, oneshot};
 
 use super::fetches::{Fetch, Fetches};
 use crate::key::{Kind, Target};
-use crate::store::redis::connect::Failure;
+use crate::store::redis::connect::{Connection, Failure};
 use crate::store::redis::script::record;
 
 /// Reads gather while this many batches are out.
@@ -54,6 +55,14 @@ pub(super) struct ReadQueue {
 struct State {
     waiting: Vec<Request>,
     sent: VecDeque<Vec<Request>>,
+    /// For lone reads, if the queue runs on its callers' runtime.
+    connection: Option<Connection>,
+    /// Whether the last answer was for one read. After a stall it takes a new answer to say so.
+    is_quiet: bool,
+    /// The request whose caller is sending it. It is here to be rescued if that stalls.
+    lone: Option<Request>,
+    /// Counts those, and so names the last.
+    lone_reads: u64,
     /// Whether the queue is connected and keeping up.
     open: bool,
     retired: bool,
@@ -75,25 +84,53 @@ impl ReadQueue {
         self.state.lock().open = true;
     }
 
-    /// Hands the request back if the queue is not open.
-    pub(super) fn offer(&self, request: Request) -> Result<(), Request> {
+    /// Lets callers use `connection` themselves. Going through the queue's task would make tokio
+    /// wake another of its threads, which takes about as long as a nearby Redis does.
+    pub(super) fn share(&self, connection: Connection) {
+        self.state.lock().connection = Some(connection);
+    }
+
+    /// Hands the request back if the queue is not open. If it returns a lone read, the caller must
+    /// send that.
+    pub(super) fn offer(
+        self: &Arc<Self>,
+        request: Request,
+    ) -> Result<Option<Box<LoneRead>>, Request> {
         let mut state = self.state.lock();
         if !state.open {
             return Err(request);
         }
+        if state.is_quiet
+            && !state.has_work()
+            && request.targets.len() <= MOST_KEYS
+            && let Some(connection) = state.connection.clone()
+            && let Some(commands) = self.commands(std::slice::from_ref(&request)).pop()
+        {
+            state.lone = Some(request);
+            state.lone_reads += 1;
+            let (queue, number) = (self.clone(), state.lone_reads);
+            return Ok(Some(Box::new(LoneRead { queue, number, connection, commands })));
+        }
+        self.enqueue(state, request);
+        Ok(None)
+    }
+
+    fn enqueue(&self, mut state: MutexGuard<'_, State>, request: Request) {
         state.waiting.push(request);
         let may_send = matches!(state.waiting.len(), 1 | FULL);
         drop(state);
         if may_send {
             self.wake.notify_one();
         }
-        Ok(())
     }
 
     /// Takes over another queue's requests. They fail if this one is not open.
-    pub(super) fn take_over(&self, requests: Vec<Request>) {
+    pub(super) fn take_over(&self, requests: impl IntoIterator<Item = Request>) {
         for request in requests {
-            let _ = self.offer(request);
+            let state = self.state.lock();
+            if state.open {
+                self.enqueue(state, request);
+            }
         }
     }
 
@@ -101,21 +138,28 @@ impl ReadQueue {
     pub(super) fn evacuate(&self) -> Vec<Request> {
         let mut state = self.state.lock();
         state.open = false;
+        state.is_quiet = false;
         let mut taken: Vec<_> = state.sent.iter_mut().flat_map(std::mem::take).collect();
         taken.append(&mut state.waiting);
+        taken.extend(state.lone.take());
+        // If only a lone read was out, no answer would come to open the queue again.
+        self.wake.notify_one();
         taken
     }
 
     /// Takes every request, and lets no more in.
     pub(super) fn retire(&self) -> Vec<Request> {
-        self.state.lock().retired = true;
+        {
+            let mut state = self.state.lock();
+            state.retired = true;
+            state.connection = None;
+        }
         self.evacuate()
     }
 
     pub(super) fn progress(&self) -> Progress {
         let state = self.state.lock();
-        let has_work = !state.waiting.is_empty() || !state.sent.is_empty();
-        Progress { answered_batches: state.answered_batches, has_work }
+        Progress { answered_batches: state.answered_batches, has_work: state.has_work() }
     }
 
     /// Serves requests until `send` fails. That is also told how many keys the whole batch has.
@@ -133,8 +177,7 @@ impl ReadQueue {
                 if state.should_send() {
                     let batch = std::mem::take(&mut state.waiting);
                     let keys = count_keys(&batch);
-                    let parts = if self.key_by_key { gets(&batch) } else { mgets(&batch) };
-                    let parts = parts.into_iter().map(|part| send(part, keys));
+                    let parts = self.commands(&batch).into_iter().map(|part| send(part, keys));
                     in_flight.push_back(maybe_done(try_join_all(parts)));
                     state.sent.push_back(batch);
                 }
@@ -150,24 +193,37 @@ impl ReadQueue {
         }
     }
 
+    fn commands(&self, batch: &[Request]) -> Vec<Pipeline> {
+        if self.key_by_key { gets(batch) } else { mgets(batch) }
+    }
+
+    /// One reply for each target of a `batch`, and for each `ASKING`.
+    fn replies(&self, batch: &[Request], parts: Vec<Vec<Value>>) -> IntoIter<Value> {
+        let all = parts.into_iter().flatten();
+        if self.key_by_key { Vec::from_iter(all) } else { spread(batch, all) }.into_iter()
+    }
+
     /// Answers the oldest batch that is out.
     fn answer(&self, parts: Vec<Vec<Value>>) {
         let batch = {
             let mut state = self.state.lock();
+            let batch = state.sent.pop_front().unwrap_or_default();
             state.answered_batches += 1;
-            state.sent.pop_front().unwrap_or_default()
+            state.is_quiet = batch.len() == 1;
+            batch
         };
-        let all = parts.into_iter().flatten();
-        let all = if self.key_by_key { all.collect() } else { spread(&batch, all) };
-        let mut all = all.into_iter();
+        let mut replies = self.replies(&batch, parts);
         for Request { targets, asking, caller } in batch {
-            // `nth(1)` passes over the reply to `ASKING`.
-            let replies: Vec<_> =
-                targets.iter().map_while(|_| all.nth(usize::from(asking))).collect();
-            let fetches = replies.iter().filter_map(|reply| self.join_fetch(reply)).collect();
             // The caller may have gone.
-            let _ = caller.send(Fetched { targets, replies, fetches });
+            let _ = caller.send(self.fetched(targets, asking, &mut replies));
         }
+    }
+
+    fn fetched(&self, targets: Vec<Target>, asking: bool, all: &mut IntoIter<Value>) -> Fetched {
+        // `nth(1)` passes over the reply to `ASKING`.
+        let replies: Vec<_> = targets.iter().map_while(|_| all.nth(usize::from(asking))).collect();
+        let fetches = replies.iter().filter_map(|reply| self.join_fetch(reply)).collect();
+        Fetched { targets, replies, fetches }
     }
 
     fn join_fetch(&self, reply: &Value) -> Option<Arc<Fetch>> {
@@ -176,7 +232,58 @@ impl ReadQueue {
     }
 }
 
+/// A read that found the queue idle.
+pub(super) struct LoneRead {
+    queue: Arc<ReadQueue>,
+    number: u64,
+    connection: Connection,
+    commands: Pipeline,
+}
+
+impl LoneRead {
+    /// `rescued` is the request's receiver, which is answered if the queue takes the request back.
+    pub(super) async fn send(mut self, mut rescued: oneshot::Receiver<Fetched>) -> Option<Fetched> {
+        let replies = tokio::select! {
+            biased;
+            replies = self.connection.send(&self.commands) => replies,
+            fetched = &mut rescued => return fetched.ok(),
+        };
+        let queue = &*self.queue;
+        {
+            let mut state = queue.state.lock();
+            match (state.take_lone(self.number), replies) {
+                (Some(request), Ok(replies)) => {
+                    state.answered_batches += 1;
+                    drop(state);
+                    // Before the sender, whose drop would wake this task again.
+                    drop(rescued);
+                    let mut replies = queue.replies(std::slice::from_ref(&request), vec![replies]);
+                    return Some(queue.fetched(request.targets, request.asking, &mut replies));
+                }
+                // The queue's task meets the same failure, and knows what to do.
+                (Some(request), Err(_)) => queue.enqueue(state, request),
+                (None, _) => {}
+            }
+        }
+        rescued.await.ok()
+    }
+}
+
+impl Drop for LoneRead {
+    fn drop(&mut self) {
+        self.queue.state.lock().take_lone(self.number);
+    }
+}
+
 impl State {
+    fn take_lone(&mut self, number: u64) -> Option<Request> {
+        if self.lone_reads == number { self.lone.take() } else { None }
+    }
+
+    fn has_work(&self) -> bool {
+        !self.waiting.is_empty() || !self.sent.is_empty() || self.lone.is_some()
+    }
+
     fn should_send(&self) -> bool {
         let is_busy = self.sent.len() >= FREELY_IN_FLIGHT
             || self.sent.back().is_some_and(|batch| batch.len() >= CROWDED);

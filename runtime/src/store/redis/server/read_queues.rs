@@ -19,7 +19,7 @@ use tokio::task::AbortHandle;
 use super::command_connection::CommandConnection;
 use super::dialer::Dialer;
 use super::fetches::Fetches;
-use super::read_queue::{Fetched, ReadQueue, Request};
+use super::read_queue::{Fetched, LoneRead, ReadQueue, Request};
 use crate::background::{sleep, within};
 use crate::clock::Tick;
 use crate::key::Target;
@@ -42,6 +42,21 @@ pub(crate) struct ReadQueues {
     dialer: Dialer,
     key_by_key: bool,
     fetches: Arc<Fetches>,
+}
+
+pub(crate) struct PendingRead {
+    fetched: oneshot::Receiver<Fetched>,
+    lone: Option<Box<LoneRead>>,
+}
+
+impl PendingRead {
+    /// `None` if the session fails.
+    pub(crate) async fn fetched(self) -> Option<Fetched> {
+        match self.lone {
+            Some(lone) => Box::pin(lone.send(self.fetched)).await,
+            None => self.fetched.await.ok(),
+        }
+    }
 }
 
 struct LastUsed {
@@ -117,31 +132,32 @@ impl ReadQueues {
         CloseGuard(self)
     }
 
-    /// Queues a read. The receiver fails if the session does.
-    pub(crate) fn request(&self, targets: Vec<Target>, asking: bool) -> oneshot::Receiver<Fetched> {
+    pub(crate) fn request(&self, targets: Vec<Target>, asking: bool) -> PendingRead {
         let (caller, fetched) = oneshot::channel();
-        if let Err(request) = self.offer_to_own_queue(Request { targets, asking, caller }) {
-            let _ = self.main.offer(request);
-        }
-        fetched
+        let lone = self.offer_to_own_queue(Request { targets, asking, caller });
+        let lone = lone.unwrap_or_else(|request| {
+            self.main.take_over([request]);
+            None
+        });
+        PendingRead { fetched, lone }
     }
 
-    fn offer_to_own_queue(&self, mut request: Request) -> Result<(), Request> {
+    fn offer_to_own_queue(&self, mut request: Request) -> Result<Option<Box<LoneRead>>, Request> {
         let Ok(handle) = Handle::try_current() else { return Err(request) };
         let last_used = self.last_used.get_or_default();
         if let Some(last) = &*last_used.borrow()
             && last.runtime == handle.id()
         {
             match last.queue.offer(request) {
-                Ok(()) => return Ok(()),
+                Ok(lone) => return Ok(lone),
                 Err(refused) => request = refused,
             }
         }
         last_used.replace(None);
         let Some(queue) = self.own_queue(&handle) else { return Err(request) };
-        queue.offer(request)?;
+        let lone = queue.offer(request)?;
         last_used.replace(Some(LastUsed { runtime: handle.id(), queue }));
-        Ok(())
+        Ok(lone)
     }
 
     /// The runtime's queue. If it has none, this counts a read towards earning one.
@@ -236,6 +252,7 @@ impl ReadingRuntime {
 
 async fn drive_own_queue(guard: HandOverGuard, dialer: Dialer) {
     let Ok(connection) = dialer.open(drop).await else { return };
+    guard.queue.share(connection.clone());
     let send = |pipeline: Pipeline, _| {
         let mut connection = connection.clone();
         async move { connection.send(&pipeline).await }

@@ -189,3 +189,18 @@ impl Drop for Process {
         _ = self.server.wait();
     }
 }
+
+/// For a test that needs a process to itself. The first call runs the test again in one, and only
+/// there does this return true.
+pub fn is_alone() -> bool {
+    const ALONE: &str = "AFTERCOMMIT_TEST_ALONE";
+    if std::env::var_os(ALONE).is_some() {
+        return true;
+    }
+    let mut alone = Command::new(std::env::current_exe().unwrap());
+    alone.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]).env(ALONE, "1");
+    let output = alone.output().unwrap();
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && said.contains("1 passed"), "{said}");
+    false
+}

@@ -36,6 +36,12 @@ impl Watchlist {
         Self { alerts, quiet_at, stamps, prefixes: OnceLock::new(), logs: logs.into() }
     }
 
+    /// The rows of a batch share one watchlist, whose sources this gives once.
+    pub(crate) fn sources_of(mut watchlists: Vec<&Arc<Self>>) -> Vec<Source> {
+        watchlists.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        watchlists.into_iter().flat_map(|watchlist| watchlist.sources()).cloned().collect()
+    }
+
     pub(crate) fn logs(&self) -> &[Arc<FollowedLog>] {
         &self.logs
     }

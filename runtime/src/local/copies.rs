@@ -115,7 +115,7 @@ impl Copies {
         };
         is_followed
             && label.fits(reader.variant)
-            && label.clears == self.signals.clears.load(SeqCst)
+            && label.is_uncleared(self.signals.clears.load(SeqCst))
             && !self.signals.touches.include(label.id().0)
             && (!label.is_put || puts.admits(reader.puts, label.put_at(), trust))
             && (self.is_in_time(label, moment.heard, moment.at_most)
@@ -165,7 +165,7 @@ impl Copies {
 
     /// Whether no clear and no write to a dependency has ended it.
     fn is_current(&self, label: &Label) -> bool {
-        label.clears == self.signals.clears.load(SeqCst)
+        label.is_uncleared(self.signals.clears.load(SeqCst))
             && !label.watchlist().is_some_and(|watchlist| watchlist.has_moved())
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU16, AtomicU64};
 
 use super::policy::{CopyId, Ticket};
 use super::{Held, Life, LocalCopy};
@@ -15,14 +15,15 @@ pub(super) struct Label {
     /// When hits leave the fast path: for a reload, or under `idle_ttl` to note a use.
     due: AtomicU64,
     pub(super) fetched: Tick,
-    /// How often its cache had been cleared when it was kept.
-    pub(super) clears: u64,
+    /// How often its cache had been cleared when it was kept. A sweep frees it long before this
+    /// count could come round again.
+    clears: u32,
     rest: Option<Box<Rest>>,
     /// The count of alerts at which `rest` last let a plain reader pass. While that count stands
     /// still, a hit need not follow the pointer.
     passed_at: AtomicU64,
     /// Counts its hits, for [`Residents::wants_report`](super::policy::Residents::wants_report).
-    pub(super) reports: AtomicU32,
+    pub(super) reports: AtomicU16,
     pub(super) is_put: bool,
     is_tracked: bool,
 }
@@ -54,10 +55,10 @@ impl Label {
             ticket,
             due: AtomicU64::new(due.0),
             fetched,
-            clears,
+            clears: clears as u32,
             rest: if is_plain { None } else { Some(Box::new(rest)) },
             passed_at: AtomicU64::new(u64::MAX),
-            reports: AtomicU32::new(0),
+            reports: AtomicU16::new(0),
             is_put: put_at.is_some(),
             is_tracked,
         }
@@ -66,6 +67,12 @@ impl Label {
     #[inline]
     pub(super) fn id(&self) -> CopyId {
         self.ticket.id()
+    }
+
+    /// Whether its cache, which has had this many `clears`, has had none since it was kept.
+    #[inline]
+    pub(super) fn is_uncleared(&self, clears: u64) -> bool {
+        self.clears == clears as u32
     }
 
     #[inline]

@@ -5,12 +5,15 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::{MappedMutexGuard, MutexGuard};
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 use thread_local::ThreadLocal;
 
 use crate::key::Erased;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, pause};
 
 pub(super) const TABLES: usize = 16;
 
@@ -20,13 +23,37 @@ pub(super) struct Tables {
     owned: Box<[Mutex<Erased>; TABLES]>,
 }
 
-/// One thread's references, on cache lines of their own.
+/// One thread's loans, on cache lines of their own.
 #[derive(Default)]
 #[repr(align(128))]
-struct Lent([Mutex<Option<Erased>>; TABLES]);
+struct Lent([Loan; TABLES]);
+
+#[derive(Default)]
+struct Loan {
+    /// It is released by a plain store, which saves a hit one of its two locked instructions.
+    table: SpinMutex<Option<Erased>>,
+    /// Keeps a thread that reads all the time from starving a writer.
+    is_recalled: AtomicBool,
+}
+
+impl Loan {
+    /// For the holder of the table's own lock, who can meet only one read here.
+    fn wait_for_read(&self) -> SpinMutexGuard<'_, Option<Erased>> {
+        self.is_recalled.store(true, Relaxed);
+        let mut tries = 0;
+        loop {
+            if let Some(table) = self.table.try_lock() {
+                self.is_recalled.store(false, Relaxed);
+                return table;
+            }
+            tries += 1;
+            pause(tries);
+        }
+    }
+}
 
 /// Keeps writers from a table.
-pub(super) struct Reading<'a>(MutexGuard<'a, Option<Erased>>);
+pub(super) struct Reading<'a>(SpinMutexGuard<'a, Option<Erased>>);
 
 impl Reading<'_> {
     #[inline(always)]
@@ -43,11 +70,12 @@ impl Tables {
 
     #[inline(always)]
     pub(super) fn read(&self, table: usize) -> Reading<'_> {
-        if let Some(lent) = self.lent.get() {
-            let held = lent.0[table].lock();
-            if held.is_some() {
-                return Reading(held);
-            }
+        if let Some(loan) = self.lent.get().map(|lent| &lent.0[table])
+            && !loan.is_recalled.load(Relaxed)
+            && let Some(held) = loan.table.try_lock()
+            && held.is_some()
+        {
+            return Reading(held);
         }
         self.lend(table)
     }
@@ -56,7 +84,7 @@ impl Tables {
     fn lend(&self, table: usize) -> Reading<'_> {
         let lent = self.lent.get_or_default();
         let owned = self.owned[table].lock();
-        let mut held = lent.0[table].lock();
+        let mut held = lent.0[table].wait_for_read();
         *held = Some(owned.clone());
         Reading(held)
     }
@@ -68,7 +96,7 @@ impl Tables {
             if Arc::strong_count(&owned) == 1 {
                 break;
             }
-            *lent.0[table].lock() = None;
+            *lent.0[table].wait_for_read() = None;
         }
         MutexGuard::map(owned, |owned| Arc::get_mut(owned).expect("no thread has it"))
     }
@@ -79,6 +107,21 @@ mod tests {
     use std::sync::Barrier;
 
     use super::*;
+
+    #[test]
+    fn a_writer_waits_for_the_read_that_is_under_way_and_not_for_the_next() {
+        let tables = Tables::new(|| Arc::new(0_u32));
+        let first = tables.read(0);
+        std::thread::scope(|scope| {
+            scope.spawn(|| *tables.write(0).downcast_mut().unwrap() = 1_u32);
+            while !tables.lent.get().unwrap().0[0].is_recalled.load(Relaxed) {
+                std::thread::yield_now();
+            }
+            assert_eq!(*first.table::<u32>(), 0);
+            drop(first);
+            assert_eq!(*tables.read(0).table::<u32>(), 1);
+        });
+    }
 
     /// If any two shared a lock, the second could not reach the barrier.
     #[test]

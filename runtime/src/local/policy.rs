@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -23,7 +23,7 @@ use crate::config::{Config, Policy};
 const WIDEST_WINDOW: u64 = 1024;
 /// In a cache that is filling up, each copy reports this many hits in a period. A period lasts
 /// until a sixteenth of the capacity has been stored, so hits alone soon report nothing.
-const REPORTS: u32 = 3;
+const REPORTS: u16 = 3;
 const PERIODS: u64 = 16;
 /// How often moka is made to settle while it fills.
 const SETTLINGS: u64 = 256;
@@ -121,8 +121,8 @@ impl Window {
 }
 
 pub(super) struct Residents {
-    /// A copy reports a hit while its count is below this.
-    report_below: AtomicU32,
+    /// A copy reports its hits until its count has reached this. Both wrap round.
+    report_until: AtomicU16,
     /// Boxed, since its writes would push the field above out of the readers' caches.
     inner: Box<Inner>,
 }
@@ -181,7 +181,7 @@ impl Residents {
             is_filling: AtomicBool::new(false),
             stored_in_period: AtomicU64::new(0),
         };
-        Self { report_below: AtomicU32::new(0), inner: Box::new(inner) }
+        Self { report_until: AtomicU16::new(0), inner: Box::new(inner) }
     }
 
     pub(super) fn could_hold(&self, weight: u32) -> bool {
@@ -190,14 +190,15 @@ impl Residents {
 
     /// Whether moka should hear of a hit on the copy that has this count of `reports`.
     #[inline(always)]
-    pub(super) fn wants_report(&self, reports: &AtomicU32) -> bool {
-        reports.load(Relaxed) < self.report_below.load(Relaxed)
+    pub(super) fn wants_report(&self, reports: &AtomicU16) -> bool {
+        reports.load(Relaxed) != self.report_until.load(Relaxed)
     }
 
     #[cold]
-    pub(super) fn report_hit(&self, ticket: Ticket, reports: &AtomicU32) {
-        let period_start = self.report_below.load(Relaxed).saturating_sub(REPORTS);
-        reports.store(reports.load(Relaxed).max(period_start) + 1, Relaxed);
+    pub(super) fn report_hit(&self, ticket: Ticket, reports: &AtomicU16) {
+        let limit = self.report_until.load(Relaxed);
+        let left = limit.wrapping_sub(reports.load(Relaxed)).clamp(1, REPORTS);
+        reports.store(limit.wrapping_sub(left - 1), Relaxed);
         self.inner.moka.get(&ticket);
     }
 
@@ -245,7 +246,7 @@ impl Residents {
         let stored = stored_in_period.fetch_add(weight.into(), Relaxed) + u64::from(weight);
         if stored >= capacity / PERIODS {
             stored_in_period.store(0, Relaxed);
-            self.report_below.fetch_add(REPORTS, Relaxed);
+            self.report_until.fetch_add(REPORTS, Relaxed);
         }
     }
 

@@ -62,7 +62,7 @@ pub(super) async fn store(
 
     let mut round = Round::default();
     let mut groups = HashMap::<usize, Group>::default();
-    let mut all_loaded = Vec::new();
+    let mut all_loaded = Vec::with_capacity(values.len());
     // Whether the steps below use up every lease that `hold` may have.
     let mut uses_up_leases = true;
     let missing = lookup.items.iter_mut().enumerate().filter(|(_, item)| item.is_missing());

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::item::{Found, Item, Phase};
 use super::{Caller, Mode};
 use crate::clock::Tick;
-use crate::dependency::{Frame, Limit, Source, Tokens, Validity, serve_stand_in};
+use crate::dependency::{Frame, Limit, Source, Tokens, Validity, Watchlist, serve_stand_in};
 use crate::flight::NO_WAITER;
 use crate::instance::{Core, StoredEntry};
 use crate::key::{Key, Target};
@@ -145,19 +145,15 @@ impl Lookup {
     /// Tells the value around this call, which `began` then, what the answers were made from.
     pub(super) fn tell_parent_of_answers(&self, began: Tick) {
         let Some(parent) = &self.parent else { return };
-        let mut last_watchlist = None;
+        let mut watchlists = Vec::new();
         for item in &self.items {
             let Phase::Answered(held, _) = &item.phase else { continue };
             // A `get` of the key that is being put has given the value from before the write.
             parent.spoil_if_making(self.core.identity(), item.key.target.id);
             parent.inherit(held.limit);
-            // The rows of a batch share one watchlist.
-            if let Some(watchlist) = &held.watchlist
-                && last_watchlist.replace(Arc::as_ptr(watchlist)) != Some(Arc::as_ptr(watchlist))
-            {
-                parent.depend(&watchlist.sources().cloned().collect::<Vec<_>>(), began);
-            }
+            watchlists.extend(&held.watchlist);
         }
+        parent.depend(&Watchlist::sources_of(watchlists), began);
     }
 
     pub(super) async fn look(&mut self, wanted: Wanted) {

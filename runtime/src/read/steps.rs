@@ -9,7 +9,7 @@ use super::share::Patience;
 use super::{Caller, Mode, fill, held_back, lease, share, tracked};
 use crate::background::assert_same_process;
 use crate::clock::{Tick, nanos};
-use crate::dependency::{Frame, Replica, serve_stand_in};
+use crate::dependency::{Frame, Replica, Watchlist, serve_stand_in};
 use crate::flight::Setback;
 use crate::instance::Core;
 use crate::key::{Key, Value};
@@ -154,18 +154,14 @@ impl Read {
             return replica;
         }
         let former = core.former_dependencies.lock();
-        let mut last_watchlist = None;
+        let mut watchlists = Vec::new();
         for item in self.lookup.missing() {
             let is_caught_up =
                 matches!(&item.phase, Phase::Loading(_, it) if it.lags_until.is_none());
             replica.lacks_key |= !is_caught_up;
-            // The rows of a batch share one watchlist.
-            if let Some(watchlist) = former.get(item.key.target.id)
-                && last_watchlist.replace(Arc::as_ptr(watchlist)) != Some(Arc::as_ptr(watchlist))
-            {
-                replica.former_sources.extend(watchlist.sources().cloned());
-            }
+            watchlists.extend(former.get(item.key.target.id));
         }
+        replica.former_sources = Watchlist::sources_of(watchlists);
         replica
     }
 

@@ -201,7 +201,11 @@ impl Store for MemoryStore {
     fn submit(&self, steps: Vec<Step>, done: Done) {
         let mut state = self.state.lock();
         let now = Tick::now();
-        let replies = steps.into_iter().map(|step| Some(self.run(&mut state, step, now))).collect();
+        // `collect` would shrink the steps' allocation, and glibc would never reuse what is left.
+        let mut replies = Vec::with_capacity(steps.len());
+        for step in steps {
+            replies.push(Some(self.run(&mut state, step, now)));
+        }
         drop(state);
         done(replies);
     }

@@ -11,3 +11,16 @@ pub(crate) use {
     parking_lot::Mutex,
     std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize},
 };
+
+/// Between the `tries` at a lock that tells nobody when it is free.
+pub(crate) fn pause(tries: u32) {
+    #[cfg(test)]
+    if EXPLORING.get() {
+        return shuttle::thread::yield_now();
+    }
+    match tries {
+        ..200 => std::hint::spin_loop(),
+        200..220 => std::thread::yield_now(),
+        _ => std::thread::sleep(std::time::Duration::from_micros(100)),
+    }
+}

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use aftercommit::{Cache, CacheManager, CacheManagerBuilder, CommitGuard, carry_load};
+pub use aftercommit_tests::process::is_alone;
 use aftercommit_tests::{Gate, PATIENCE, eventually};
 #[cfg(feature = "servers")]
 use aftercommit_tests::{Proxy, Redis};
@@ -253,18 +254,4 @@ pub async fn slow_commit(guard: CommitGuard) -> Paused<()> {
         guard.commit(database).await.unwrap();
     })
     .await
-}
-
-/// For a test that installs a manager, of which a process has one. The first call runs the test
-/// again in a process of its own, and only there does this return true.
-pub fn is_alone() -> bool {
-    const ALONE: &str = "AFTERCOMMIT_TEST_ALONE";
-    if std::env::var_os(ALONE).is_some() {
-        return true;
-    }
-    let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
-    alone.args(["--exact", std::thread::current().name().unwrap()]).env(ALONE, "1");
-    let output = String::from_utf8(alone.output().unwrap().stdout).unwrap();
-    assert!(output.contains("1 passed"), "{output}");
-    false
 }

@@ -1,15 +1,13 @@
 //! A process that forks, and so leaves the library's thread behind.
 
 use std::panic::AssertUnwindSafe;
-use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use aftercommit::{Cache, CacheManager, cache_evict};
+use aftercommit_tests::process::is_alone;
 use aftercommit_tests::{PATIENCE, Redis};
 use fork::Fork;
 use futures_util::FutureExt;
-
-const REDIS_URL: &str = "AFTERCOMMIT_TEST_FORK_WITH";
 
 static BOOKS: Cache<u32, u32> = Cache::new("books");
 static LOCAL: Cache<u32, u32> = Cache::local("local");
@@ -61,22 +59,17 @@ async fn nothing_works_and_each_call_says_why() {
     assert!(CacheManager::builder().build().await.unwrap_err().to_string().contains("forked"));
 }
 
-/// It runs itself again, alone, since a fork would copy the locks that other tests hold.
 #[test]
 fn a_child_works_if_forked_before_the_first_use_and_otherwise_says_why_not() {
-    if let Ok(url) = std::env::var(REDIS_URL) {
-        assert!(passes_in_child(|| block_on(start_and_use(&url))));
-        block_on(start_and_use(&url));
-        assert!(passes_in_child(|| block_on(nothing_works_and_each_call_says_why())));
-        block_on(write());
-        return assert_eq!(block_on(BOOKS.get(&1)), None);
+    // A fork would copy the locks that other tests hold.
+    if !is_alone() {
+        return;
     }
     let redis = Redis::start();
-    let output = Command::new(std::env::current_exe().unwrap())
-        .args(["--exact", "--nocapture", std::thread::current().name().unwrap()])
-        .env(REDIS_URL, redis.url())
-        .output()
-        .unwrap();
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success() && said.contains("1 passed"), "{said}");
+    let url = redis.url();
+    assert!(passes_in_child(|| block_on(start_and_use(&url))));
+    block_on(start_and_use(&url));
+    assert!(passes_in_child(|| block_on(nothing_works_and_each_call_says_why())));
+    block_on(write());
+    assert_eq!(block_on(BOOKS.get(&1)), None);
 }

@@ -92,3 +92,41 @@ async fn a_connection_that_reaches_another_server_is_not_read() {
     redis.run(&["CLIENT", "KILL", "TYPE", "normal"]);
     a.warm(1, "new").await;
 }
+
+#[tokio::test]
+async fn the_reply_to_a_cancelled_lone_read_goes_to_nobody_else() {
+    let redis = Redis::start();
+    let proxy = redis.proxy();
+    let a = Instance::asking(at(proxy.url())).await;
+    a.warm(2, "two").await;
+    earn_a_read_queue(&a, &proxy).await;
+
+    let reply = proxy.hold_reply(|request| request.is("MGET"));
+    tokio::select! {
+        _ = a.get(&1) => panic!("its reply is held"),
+        () = reply.reached() => {}
+    }
+    let (second, ()) = tokio::join!(a.get(&2), async { reply.open() });
+    assert_eq!(second.as_deref(), Some("two"));
+}
+
+#[tokio::test]
+async fn a_lone_read_whose_connection_stalls_or_closes_is_answered_over_another() {
+    let redis = Redis::start();
+    let proxy = redis.proxy();
+    let a = Instance::asking(at(proxy.url())).await;
+    earn_a_read_queue(&a, &proxy).await;
+
+    let mut is_first = true;
+    let reply = proxy.hold_reply(move |it| it.is("MGET") && std::mem::take(&mut is_first));
+    for _ in 0..3 {
+        assert_eq!(a.get(&1).await.as_deref(), Some("old"));
+    }
+    reply.open();
+    for _ in 0..20 {
+        a.get(&1).await;
+    }
+    redis.run(&["CLIENT", "KILL", "TYPE", "normal"]);
+    assert_eq!(a.get(&1).await.as_deref(), Some("old"));
+    assert_eq!(a.manager.stats().store_errors, 0);
+}

@@ -7,6 +7,7 @@ mod on_redis;
 mod transactions;
 
 use std::collections::HashMap;
+use std::pin::Pin;
 use std::time::Duration;
 
 use aftercommit::{
@@ -78,6 +79,7 @@ on_both_stores!(
     a_tag_ends_only_what_named_its_key,
     a_write_before_a_late_depends_on_leaves_nothing,
     a_slow_outer_load_cannot_store_an_inner_value_that_was_overtaken,
+    a_write_at_any_point_of_a_chain_of_loads_leaves_no_old_level,
     an_outer_entry_has_the_whole_ttl_of_an_inner_one_and_no_more,
     untracked_calls_are_no_dependencies,
     a_put_records_its_body_until_a_load_shows_dependencies,
@@ -101,6 +103,48 @@ async fn every_kind_of_write_ends_what_is_three_levels_up(site: Site) {
         assert_eq!(reader.page(&row).await, version * 100);
     }
     reader.loses_page(2).await;
+}
+
+/// Each level is the one below it, and the lowest is the row. `after` runs as each body ends.
+fn chain<'a>(
+    levels: &'a Levels,
+    row: &'a Row,
+    level: u32,
+    after: &'a impl AsyncFn(u32),
+) -> Pin<Box<dyn Future<Output = u32> + 'a>> {
+    let load = async move || {
+        let version = match level {
+            0 => row.read(&levels.rows).await,
+            _ => chain(levels, row, level - 1, after).await,
+        };
+        after(level).await;
+        version
+    };
+    Box::pin(async move { levels.pages.get_or_load(&level, load).await })
+}
+
+async fn a_write_at_any_point_of_a_chain_of_loads_leaves_no_old_level(site: Site) {
+    let (reader, writer) = Levels::pair(&site).await;
+    let row = Row::new(1);
+    for written_after in 0..=4 {
+        writer.pages.clear().await;
+        let write = async |level| {
+            if level == written_after {
+                row.set(10 + level);
+                writer.rows.evict(&1).await;
+            }
+        };
+        chain(&reader, &row, 4, &write).await;
+        for level in 0..=4 {
+            assert!(!writer.has_page(level).await, "level {level}, after {written_after}");
+            reader.loses_page(level).await;
+        }
+        assert_eq!(chain(&reader, &row, 4, &async |_| {}).await, 10 + written_after);
+        for level in 0..=4 {
+            assert!(writer.has_page(level).await, "level {level} is stored");
+        }
+        reader.pages.clear().await;
+    }
 }
 
 async fn an_inner_hit_counts_as_a_miss_does(site: Site) {

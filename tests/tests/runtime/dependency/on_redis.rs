@@ -54,6 +54,32 @@ async fn a_mark_outlives_the_entries_that_depend_on_it() {
 }
 
 #[tokio::test]
+async fn a_mark_that_an_inner_load_made_outlives_the_outer_entry() {
+    let site = Site::redis();
+    let manager = site.manager().await;
+    let levels = Levels::on(&manager);
+    let outer = Numbers::new("outer").stale_if_error(Duration::from_hours(5)).managed_by(&manager);
+    outer.get_or_load(&1, async || levels.signed(&Row::new(1)).await).await;
+    let life = |name| site.server().command::<i64>(("PTTL", name));
+    assert!(life("test:outer:{1}") > 5 * 3_600_000);
+    assert!(life("test:tag/author:{7}") > life("test:outer:{1}"));
+}
+
+#[tokio::test]
+async fn a_chain_of_loads_costs_commands_in_proportion_to_its_depth() {
+    let commands = async |depth| {
+        let site = Site::redis();
+        let levels = Levels::on(&site.manager().await);
+        let count = || site.server().command_stats().values().sum::<u64>();
+        let before = count();
+        chain(&levels, &Row::new(1), depth, &async |_| {}).await;
+        count() - before
+    };
+    let (few, many) = (commands(5).await, commands(50).await);
+    assert!(many <= 12 * few, "{many} against {few}");
+}
+
+#[tokio::test]
 async fn an_undelivered_write_hides_its_dependents_and_ends_them_later() {
     let (site, row) = (Site::redis(), Row::new(1));
     let proxy = site.server().proxy();

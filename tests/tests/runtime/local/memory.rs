@@ -117,3 +117,20 @@ async fn no_value_is_dropped_on_the_thread_of_the_heartbeat() {
     eventually("the message arrives", async || here.stats().evictions.remote_writes == 1).await;
     assert_eq!(ON_IT.load(SeqCst), 0);
 }
+
+#[cfg(feature = "servers")]
+#[tokio::test]
+async fn a_value_that_is_too_large_is_never_copied() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Unique(String);
+    impl Clone for Unique {
+        fn clone(&self) -> Self {
+            panic!("it was copied")
+        }
+    }
+    let site = crate::support::Site::redis();
+    let manager = site.builder().max_value_size(100).build().await.unwrap();
+    let cache = Cache::<u8, Unique>::new("large").managed_by(&manager);
+    let Unique(text) = cache.get_or_load(&1, async || Unique("x".repeat(200))).await;
+    assert_eq!((text.len(), cache.stats().entries), (200, 0));
+}

@@ -199,7 +199,7 @@ async fn ask(
                 Lease::Unknown
             }
         };
-        let lags_until = lags_until(&core, reply, &generation);
+        let lags_until = lags_until(&core, began, reply, &generation);
         let mut attempt = Attempt { stamp, generation, ticket, began, lease, lags_until, in_doubt };
         let Phase::Leading(leader) = item.reopen() else { continue };
         if made_at.is_some() {
@@ -220,8 +220,9 @@ async fn ask(
     None
 }
 
-/// Until when a replica may lack the last write to a key, given the reply to its acquire.
-fn lags_until(core: &Core, reply: Reply, generation: &Dependencies) -> Option<Tick> {
+/// Until when a replica may lack the last write to a key, given the reply to the acquire that was
+/// sent at `asked`. It counts from then, so that a slow reply does not keep an old value longer.
+fn lags_until(core: &Core, asked: Tick, reply: Reply, generation: &Dependencies) -> Option<Tick> {
     let quiet_for = match reply {
         Some(answer) if answer.verdict == Verdict::Yes && generation.is_complete() => {
             let own = answer.written_ago.unwrap_or(Duration::MAX);
@@ -232,5 +233,5 @@ fn lags_until(core: &Core, reply: Reply, generation: &Dependencies) -> Option<Ti
         _ => Duration::ZERO,
     };
     let lag = core.config().replica_lag.saturating_sub(quiet_for);
-    (!lag.is_zero()).then(|| core.now() + lag)
+    (!lag.is_zero()).then(|| core.engine().clock.at(asked) + lag)
 }

@@ -223,7 +223,8 @@ mod with_redis {
         let (mut reads, mut old_in_window) = (0, 0);
         let read = async {
             while written.elapsed() < WINDOW + ms(500) {
-                let in_window = written.elapsed() < WINDOW;
+                // An entry's life in Redis counts from its arrival there.
+                let in_window = written.elapsed() < WINDOW + ms(200);
                 assert_eq!(ASKING.get_or_load(&1, asking).await, 2);
                 let trusted = TRUSTING.get_or_load(&1, trusting).await;
                 assert!(in_window || trusted == 2, "an old value {:?} later", written.elapsed());

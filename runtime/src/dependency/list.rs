@@ -57,8 +57,8 @@ pub(crate) struct Dependencies {
     pub(super) list: Vec<Dependency>,
     /// When any of them was last written, as far as the store has said.
     last_write: Tick,
-    /// Whether an inner load has read some of the tokens.
-    has_inherited: bool,
+    /// Whether inner loads have read the tokens.
+    is_inherited: bool,
     watchlist: OnceLock<Arc<Watchlist>>,
     names: OnceLock<Vec<u8>>,
     summary: OnceLock<(Origin, Summary)>,
@@ -116,7 +116,7 @@ impl Dependencies {
 
     /// Those that inner loads have recorded, none of which was written after `last_write`.
     pub(super) fn inherited(list: Vec<Dependency>, last_write: Tick) -> Self {
-        Self { last_write, has_inherited: true, ..Self::of(list) }
+        Self { last_write, is_inherited: true, ..Self::of(list) }
     }
 
     /// Adds the steps that read the tokens and make them last for `life`.
@@ -167,12 +167,11 @@ impl Dependencies {
         let all = || [self].into_iter().chain(found);
         let list = all().flat_map(|part| &part.list).cloned().collect();
         let last_write = all().map(|part| part.last_write).max().unwrap_or_default();
-        let has_inherited = found.iter().any(|part| part.has_inherited);
-        Self { last_write, has_inherited, ..Self::of(list) }
+        Self { last_write, ..Self::of(list) }
     }
 
-    pub(crate) fn has_inherited(&self) -> bool {
-        self.has_inherited
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.is_inherited
     }
 
     /// With the tokens that are about to be stored, whose stamps have moved for that very write.

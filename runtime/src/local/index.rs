@@ -101,10 +101,11 @@ impl<K: AnyKey, V: AnyValue> Index<K, V> {
         matches: &dyn Fn(&Entry<K, V>) -> bool,
         look: &mut dyn FnMut(&Entry<K, V>),
     ) {
-        let reading = self.tables.read(table_of(hash));
-        if let Some(entry) = reading.table::<Table<Entry<K, V>>>().find(hash, matches) {
+        let show = |entry: &Entry<K, V>| {
             look(entry);
-        }
+            Some(())
+        };
+        self.read_inline(hash, matches, show);
     }
 
     fn typed(table: &mut (dyn Any + Send + Sync)) -> &mut Table<Entry<K, V>> {

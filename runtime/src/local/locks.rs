@@ -13,7 +13,7 @@ use spin::mutex::{SpinMutex, SpinMutexGuard};
 use thread_local::ThreadLocal;
 
 use crate::key::Erased;
-use crate::sync::{Mutex, pause};
+use crate::sync::{Mutex, pause, shares_threads};
 
 pub(super) const TABLES: usize = 16;
 
@@ -84,7 +84,13 @@ impl Tables {
     fn lend(&self, table: usize) -> Reading<'_> {
         let lent = self.lent.get_or_default();
         let owned = self.owned[table].lock();
-        let mut held = lent.0[table].wait_for_read();
+        let loan = &lent.0[table];
+        // No writer has the loan now, so only this thread could. Waiting would stop every writer.
+        assert!(
+            !loan.table.is_locked() || shares_threads(),
+            "the `Clone` or `Eq` of a cache's key or value has used that cache"
+        );
+        let mut held = loan.wait_for_read();
         *held = Some(owned.clone());
         Reading(held)
     }
@@ -121,6 +127,14 @@ mod tests {
             drop(first);
             assert_eq!(*tables.read(0).table::<u32>(), 1);
         });
+    }
+
+    #[test]
+    #[should_panic = "has used that cache"]
+    fn a_read_inside_a_read_does_not_hang() {
+        let tables = Tables::new(|| Arc::new(0_u32));
+        let _outer = tables.read(0);
+        tables.read(0);
     }
 
     /// If any two shared a lock, the second could not reach the barrier.

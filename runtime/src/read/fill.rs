@@ -26,8 +26,7 @@ struct Group {
     dependencies: Arc<Dependencies>,
     /// Whether Redis has all of our writes to them.
     is_delivered: bool,
-    /// False in the middle of a chain of loads, where each level would ask again for the tokens of
-    /// all below it. The value is then known to be current only when its load began.
+    /// If not, the value is known to be current only when its load began.
     confirms: bool,
     /// Once one of the keys is being filled.
     confirmation: Option<Question>,
@@ -59,6 +58,12 @@ pub(super) async fn store(
     let core = lookup.core.clone();
     let found = record_dependencies(lookup, frame, &values).await;
     let limit = frame.limit().and(replica_limit(&core, frame, found.as_deref()));
+
+    // In the middle of a chain of loads, each level would confirm the tokens of all below it. Those
+    // who came too late to take an unconfirmed value find it in Redis.
+    let is_mid_chain =
+        lookup.parent.is_some() && found.iter().flatten().any(Dependencies::is_inherited);
+    let confirms = !(is_mid_chain && core.shares_values());
 
     let mut round = Round::default();
     let mut groups = HashMap::<usize, Group>::default();
@@ -97,9 +102,8 @@ pub(super) async fn store(
         };
         core.setbacks().forget(key.target.id);
         let group_key = Arc::as_ptr(&attempt.generation).addr();
-        let is_inner = lookup.parent.is_some();
         let group =
-            groups.entry(group_key).or_insert_with(|| Group::new(&attempt, found, is_inner));
+            groups.entry(group_key).or_insert_with(|| Group::new(&attempt, found, confirms));
         let variant = lookup.caller.reader.variant;
         let held = Held {
             value: value.clone(),
@@ -229,13 +233,12 @@ fn abandon(core: &Core, round: &mut Round, key: &Key, attempt: &Attempt) {
 }
 
 impl Group {
-    fn new(attempt: &Attempt, found: &[Dependencies], is_inner: bool) -> Self {
+    fn new(attempt: &Attempt, found: &[Dependencies], confirms: bool) -> Self {
         let dependencies = match found {
             [] => attempt.generation.clone(),
             _ => Arc::new(attempt.generation.and(found)),
         };
         let is_delivered = !dependencies.is_undelivered();
-        let confirms = !(is_inner && dependencies.has_inherited());
         Self { dependencies, is_delivered, confirms, confirmation: None, is_confirmed: false }
     }
 }

@@ -24,3 +24,11 @@ pub(crate) fn pause(tries: u32) {
         _ => std::thread::sleep(std::time::Duration::from_micros(100)),
     }
 }
+
+/// Whether several threads have one set of thread-locals, as they do under shuttle.
+pub(crate) fn shares_threads() -> bool {
+    #[cfg(test)]
+    return EXPLORING.get();
+    #[cfg(not(test))]
+    false
+}

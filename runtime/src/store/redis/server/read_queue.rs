@@ -271,7 +271,11 @@ impl LoneRead {
 
 impl Drop for LoneRead {
     fn drop(&mut self) {
-        self.queue.state.lock().take_lone(self.number);
+        let mut state = self.queue.state.lock();
+        // It was cancelled, perhaps on a stalled connection, which the next read then has to show.
+        if state.take_lone(self.number).is_some() {
+            state.is_quiet = false;
+        }
     }
 }
 

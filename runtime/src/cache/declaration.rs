@@ -37,7 +37,8 @@ use crate::manager::{CacheManager, Declaration};
 ///
 /// Its first use panics, naming the cache, if its settings contradict each other or its manager
 /// has a cache of the same name with other types. [`check`](Self::check) finds both early. A
-/// write or a miss panics in a process that was [forked](crate::Error::Forked) too late.
+/// write or a miss panics in a process that was [forked](crate::Error::Forked) too late. The
+/// `Clone` and `Eq` of its keys and values run under its locks, and may panic if they use it.
 pub struct Cache<K, V> {
     pub(super) name: &'static str,
     pub(super) config: Config,

@@ -19,7 +19,7 @@ use super::database::Session;
 use super::history::{AUDITING, Event, Recorder, now};
 use super::judge::HANG;
 use super::subject::{LEASE, Subject, TIMEOUT};
-use super::workload::{Shared, Worker};
+use super::worker::{Shared, Worker};
 use crate::Endpoint;
 
 const READERS: u64 = 4;

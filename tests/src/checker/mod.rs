@@ -11,13 +11,15 @@ mod instance;
 mod judge;
 mod limits;
 mod process;
+mod reads;
 mod report;
 mod run;
 mod stalls;
 mod subject;
 #[cfg(test)]
 mod tests;
-mod workload;
+mod worker;
+mod writes;
 
 pub use history::Fault;
 pub use instance::serve;

@@ -1,42 +1,18 @@
-//! Random reads and writes, each recorded as it happens.
+//! Random writes in every style, each recorded as it happens.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use aftercommit::CommitGuard;
-use futures_util::future::join_all;
 use rand::RngExt;
-use rand::rngs::StdRng;
 use tokio::time::{sleep, timeout};
 
-use super::database::{ByHand, GROUPS, KEYS, Session, Sql};
-use super::history::{
-    Action, Event, Read, Recorder, Row, STATEMENTS_PER_WRITE, Step, Style, Table, WriteId, now,
-    produced_now,
-};
-use super::subject::Subject;
-
-/// The keys below this are written most.
-const HOT: i32 = 4;
-
-/// What the workers of one instance share.
-pub(super) struct Shared {
-    pub subject: Subject,
-    pub recorder: Recorder,
-    pub next_write: AtomicI64,
-    pub operations: AtomicU64,
-    pub stopping: AtomicBool,
-    /// The process is to die between its next commit and the release.
-    pub doomed: AtomicBool,
-}
-
-pub(super) struct Worker {
-    pub shared: Arc<Shared>,
-    pub session: Session,
-    pub random: StdRng,
-}
+use super::database::{ByHand, GROUPS, KEYS, Sql};
+use super::history::{Action, Row, STATEMENTS_PER_WRITE, Step, Style, Table, WriteId};
+use super::reads::Inside;
+use super::subject::Body;
+use super::worker::{HOT, Worker, hand_over, pause};
 
 /// One update of a write.
 #[derive(Clone, Copy)]
@@ -55,166 +31,13 @@ impl Statement {
     }
 }
 
-/// A transaction, as its own reads need to know it.
-struct Inside {
-    write: WriteId,
-    versions: HashMap<i32, i32>,
-}
-
 impl Worker {
-    pub async fn keep_reading(mut self) -> anyhow::Result<()> {
-        while !self.shared.stopping.load(Relaxed) {
-            for _ in 0..24 {
-                let (table, key) = (self.table(0.1), self.key_to_read());
-                match self.random.random_range(0..200) {
-                    0 => self.peek(table).await,
-                    3 => self.read_only(table, key).await?,
-                    1 | 2 => {
-                        let patience = self.up_to_ms(3);
-                        timeout(patience, self.read(table, key, None)).await.ok().transpose()?;
-                    }
-                    _ => drop(self.read(table, key, None).await?),
-                }
-            }
-            sleep(self.up_to_ms(4)).await;
-        }
-        Ok(())
-    }
-
-    /// Looks up every key at once, over and over, so that an old value is seen however briefly it
-    /// is cached.
-    pub async fn keep_watching(mut self) -> anyhow::Result<()> {
-        while !self.shared.stopping.load(Relaxed) {
-            let (table, derived) = (self.table(0.3), self.random.random_bool(0.3));
-            join_all((0..KEYS).map(|key| self.get(table, key, derived))).await;
-            sleep(self.up_to_ms(40)).await;
-        }
-        Ok(())
-    }
-
-    async fn get(&self, table: Table, key: i32, derived: bool) {
-        let began = now();
-        if let Some(row) = self.shared.subject.get(table, key, derived).await {
-            let (ended, loaded, inside, own_version) = (now(), false, None, None);
-            self.record(Read { table, key, began, ended, row, loaded, inside, own_version });
-        }
-    }
-
     pub async fn keep_writing(mut self) -> anyhow::Result<()> {
         while !self.shared.stopping.load(Relaxed) {
             self.write().await?;
             sleep(self.up_to_ms(40)).await;
         }
         Ok(())
-    }
-
-    /// Reads every row, and says how many were not cached.
-    pub async fn sweep(&mut self) -> anyhow::Result<usize> {
-        let mut loads = 0;
-        for table in Table::ALL {
-            for key in 0..KEYS {
-                for derived in [false, true] {
-                    // Audited reads would be so slow that entries expired between two sweeps.
-                    if self.shared.subject.lacks(table, key, derived).await {
-                        loads += 1;
-                        self.read_as(table, key, None, derived).await?;
-                    }
-                    self.get(table, key, derived).await;
-                }
-            }
-        }
-        Ok(loads)
-    }
-
-    fn table(&mut self, asking: f64) -> Table {
-        match (self.random.random_bool(asking), self.random.random()) {
-            (true, _) => Table::Asking,
-            (false, true) => Table::Strict,
-            (false, false) => Table::Relaxed,
-        }
-    }
-
-    // Races need keys that are written all the time. A stale value shows only on a key that is
-    // then left alone. So half the writes go to a few keys, and the others thin out.
-    fn key_to_write(&mut self) -> i32 {
-        if self.random.random() {
-            return self.random.random_range(0..HOT);
-        }
-        (self.random.random::<f64>().powi(2) * f64::from(KEYS)) as i32
-    }
-
-    fn key_to_read(&mut self) -> i32 {
-        let keys = if self.random.random_bool(0.1) { HOT } else { KEYS };
-        self.random.random_range(0..keys)
-    }
-
-    fn up_to_ms(&mut self, limit: u64) -> Duration {
-        Duration::from_micros(self.random.random_range(0..limit * 1000))
-    }
-
-    /// Mostly nothing; sometimes long enough for a whole write to overtake.
-    fn hesitation(&mut self) -> Duration {
-        if self.random.random_bool(0.1) { self.up_to_ms(60) } else { Duration::ZERO }
-    }
-
-    async fn read(
-        &mut self,
-        table: Table,
-        key: i32,
-        inside: Option<&Inside>,
-    ) -> anyhow::Result<bool> {
-        let derived = self.random.random_bool(0.3);
-        self.read_as(table, key, inside, derived).await
-    }
-
-    /// Reads from an old snapshot. That read may be stale, but what it stores must not be.
-    async fn read_only(&mut self, table: Table, key: i32) -> anyhow::Result<()> {
-        let (guard, hesitation, derived) =
-            (CommitGuard::new(), self.up_to_ms(20), self.random.random());
-        guard.mark_read_only();
-        let snapshot = self.session.run(Sql::Select(table, vec![key])).await?[0];
-        let row = hand_over(snapshot, hesitation).await;
-        let read = self.shared.subject.read(table, key, true, derived, async { Ok(row) });
-        guard.scope(read).await.map(drop)
-    }
-
-    /// Says whether the read went to the database.
-    async fn read_as(
-        &mut self,
-        table: Table,
-        key: i32,
-        inside: Option<&Inside>,
-        derived: bool,
-    ) -> anyhow::Result<bool> {
-        let hesitation = self.hesitation();
-        let mut loaded = false;
-        let body = async {
-            loaded = true;
-            let rows = self.session.run(Sql::Select(table, vec![key])).await?;
-            Ok(hand_over(rows[0], hesitation).await)
-        };
-        let began = now();
-        let row = self.shared.subject.read(table, key, inside.is_some(), derived, body).await?;
-        let ended = now();
-        let own_version = inside.and_then(|inside| inside.versions.get(&key).copied());
-        let inside = inside.map(|inside| inside.write);
-        self.record(Read { table, key, began, ended, row, loaded, inside, own_version });
-        Ok(loaded)
-    }
-
-    async fn peek(&mut self, table: Table) {
-        let keys = [(); 4].map(|()| self.key_to_read());
-        let began = now();
-        let rows = self.shared.subject.peek(table, &keys).await;
-        let (ended, loaded, inside, own_version) = (now(), false, None, None);
-        for (key, row) in rows {
-            self.record(Read { table, key, began, ended, row, loaded, inside, own_version });
-        }
-    }
-
-    fn record(&self, read: Read) {
-        self.shared.recorder.record(&Event::Read(read));
-        self.shared.operations.fetch_add(1, Relaxed);
     }
 
     fn statements(&mut self, style: Style) -> Vec<Statement> {
@@ -325,10 +148,7 @@ impl Worker {
         let sql = Sql::Update(table, statement.keys(), write * STATEMENTS_PER_WRITE);
         let (update, hesitation) = (self.land(write, sql, late, false), self.hesitation());
         let body = async { Ok(hand_over(update.await?[0], hesitation).await) };
-        self.shared.recorder.step(write, Step::Does(statement.action));
-        self.shared.subject.write(statement.action, table, statement.key, body).await?;
-        self.shared.subject.after_commit(table, &statement.keys()).await?;
-        Ok(Step::Finished)
+        self.call(write, table, statement, body).await
     }
 
     async fn around(
@@ -349,6 +169,17 @@ impl Worker {
             tx.commit().await?;
             Ok(hand_over(rows[0], hesitation).await)
         };
+        self.call(write, table, statement, body).await
+    }
+
+    /// Runs a `body` that commits by itself, as the statement's attributed function.
+    async fn call(
+        &self,
+        write: WriteId,
+        table: Table,
+        statement: Statement,
+        body: impl Body,
+    ) -> anyhow::Result<Step> {
         self.shared.recorder.step(write, Step::Does(statement.action));
         self.shared.subject.write(statement.action, table, statement.key, body).await?;
         self.shared.subject.after_commit(table, &statement.keys()).await?;
@@ -473,15 +304,4 @@ impl Worker {
         };
         self.shared.subject.write(statement.action, table, statement.key, body).await
     }
-}
-
-async fn pause(duration: Duration) {
-    if !duration.is_zero() {
-        sleep(duration).await;
-    }
-}
-
-async fn hand_over(row: Row, hesitation: Duration) -> Row {
-    pause(hesitation).await;
-    Row { produced: produced_now(), ..row }
 }

@@ -7,7 +7,7 @@ use sqlx::postgres::PgPoolOptions;
 use crate::output::{Exit, Output};
 
 const STATUS: &str = "
-    SELECT relation::text, state, cardinality(followed) > 0, relrowsecurity
+    SELECT relation::text, state, cardinality(followed) > 0, missing, relrowsecurity
     FROM aftercommit.status() JOIN pg_class ON oid = relation ORDER BY 1";
 
 pub fn print_install_sql(output: &Output) -> Exit {
@@ -27,7 +27,7 @@ pub async fn examine(url: &str, timeout: Duration) -> Vec<(&'static str, String)
 async fn findings(url: &str, timeout: Duration) -> sqlx::Result<Vec<(&'static str, String)>> {
     let pool = PgPoolOptions::new().acquire_timeout(timeout).connect(url).await?;
     let db = TrackedPool::start(pool).await?;
-    let tables: Vec<(String, String, bool, bool)> =
+    let tables: Vec<(String, String, bool, Vec<String>, bool)> =
         sqlx::query_as(STATUS).fetch_all(db.pool()).await?;
     let tracked = tables.iter().filter(|(_, state, ..)| state != "untracked").count();
     let summary = format!(
@@ -38,7 +38,7 @@ async fn findings(url: &str, timeout: Duration) -> sqlx::Result<Vec<(&'static st
     db.close().await;
 
     let mut findings = vec![("ok", summary)];
-    for (table, state, has_followed_column, has_row_security) in tables {
+    for (table, state, has_followed_column, missing, has_row_security) in tables {
         let track = format!("run `SELECT aftercommit.track('{}')`", table.replace('\'', "''"));
         let (level, text) = match &*state {
             _ if has_row_security => {
@@ -47,10 +47,16 @@ async fn findings(url: &str, timeout: Duration) -> sqlx::Result<Vec<(&'static st
             "untracked" => {
                 ("warning", format!("lacks triggers, so its reads are not stored; {track}"))
             }
+            "outdated" if !missing.is_empty() => (
+                "warning",
+                format!(
+                    "is followed as a whole when it is read by {missing:?}, whose index, foreign key or collation is newer than its triggers; {track}"
+                ),
+            ),
             "outdated" => (
                 "warning",
                 format!(
-                    "has other columns or indexes than its triggers know, so writes end more values than they need to; {track}"
+                    "has been altered since it was tracked, so writes can end more values than they need to; {track}"
                 ),
             ),
             _ if !has_followed_column => (

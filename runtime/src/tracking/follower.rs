@@ -38,6 +38,8 @@ struct Changes {
     /// `None` after a restart, until an instance begins a new one.
     history: Option<String>,
     server: String,
+    /// They change when the server reloads its configuration.
+    settings: String,
     snapshot: String,
     /// Entries that this instance has not read were pruned, or time has gone back.
     has_gap: bool,
@@ -53,6 +55,7 @@ struct Follower {
     tracker: Arc<Tracker>,
     connect: Connect,
     history: Option<String>,
+    settings: String,
     /// What this shows has been delivered.
     snapshot: Option<String>,
     skip: Option<i64>,
@@ -69,6 +72,7 @@ pub(super) async fn start(tracker: Arc<Tracker>, connect: Connect) -> Result<Tas
         tracker,
         connect,
         history: None,
+        settings: String::new(),
         snapshot: None,
         skip: None,
         schema: None,
@@ -187,6 +191,7 @@ impl Follower {
             self.skip = Some(changes.skip);
         }
         self.history = changes.history;
+        self.settings = changes.settings;
         self.snapshot = Some(changes.snapshot);
         self.tracker.note_answer(asked, is_complete);
         Ok(())
@@ -201,6 +206,8 @@ impl Follower {
             Some("writes were made while no instance followed the log")
         } else if changes.schema.is_some() && changes.schema != self.schema {
             Some("the schema has changed")
+        } else if changes.settings != self.settings {
+            Some("the server's settings have changed")
         } else {
             None
         }

@@ -9,7 +9,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use super::connection::{Connection, Failure, ask_for_json};
-use super::plan::{Dependence, Reading, ValueSet, Values, parameter_types};
+use super::plan::{Dependence, Reading, Session, ValueSet, Values, parameter_types};
 use super::report::TableReport;
 
 /// A scan that is narrowed to more values than this is followed as a whole.
@@ -24,7 +24,9 @@ pub(super) struct Probe {
 
 pub(super) struct Found {
     pub(super) server: String,
-    /// Whether the role, search path and argument types are those that the plan was made for.
+    /// The connection's role, search path and settings.
+    pub(super) settings: String,
+    /// Whether those and the arguments' types are the ones that the plan was made for.
     pub(super) is_same_session: bool,
     pub(super) names: Vec<i64>,
 }
@@ -46,8 +48,8 @@ impl Probe {
         }
         let _ = write!(
             sql,
-            "SELECT pg_catalog.json_build_array(aftercommit.server(), aftercommit.session({}), \
-             ARRAY[{}]::json[])::text",
+            "SELECT pg_catalog.json_build_array(aftercommit.server(), \
+             ARRAY[aftercommit.session(), {}::text], ARRAY[{}]::json[])::text",
             parameter_types(parameters),
             hashes.join(", ")
         );
@@ -59,7 +61,7 @@ impl Probe {
     }
 
     pub(super) async fn run(&self, connection: &mut dyn Connection) -> Result<Found, Failure> {
-        let (server, session, hashes): (String, String, Vec<Vec<i64>>) =
+        let (server, session, hashes): (String, Session, Vec<Vec<i64>>) =
             ask_for_json(connection, self.sql.clone()).await?;
         if hashes.len() != self.reading.sets.len() {
             return Err(Failure::new("the answer has an unknown form"));
@@ -85,7 +87,8 @@ impl Probe {
                 names.extend(whole);
             }
         }
-        Ok(Found { server, is_same_session: session == self.reading.session, names })
+        let is_same_session = session == self.reading.session;
+        Ok(Found { server, settings: session.0, is_same_session, names })
     }
 }
 

@@ -34,6 +34,8 @@ pub(super) struct Tracker {
     log: Arc<FollowedLog>,
     known: ArcSwap<Known>,
     findings: Findings,
+    /// Those of the connection that the last load used. Values made under any others have ended.
+    settings: Mutex<Option<String>>,
     /// A statement of this instance may have changed the schema.
     doubts_schema: AtomicBool,
     /// With the last moment that the log confirmed.
@@ -89,6 +91,7 @@ impl Tracker {
             names,
             known: ArcSwap::new(Known::new("")),
             findings: Findings::default(),
+            settings: Mutex::default(),
             doubts_schema: AtomicBool::new(false),
             stats: Mutex::new((TrackingStats::default(), Tick::now())),
         })
@@ -141,6 +144,11 @@ impl Tracker {
         let refusal = match probe.run(connection).await {
             Err(failure) => Refusal::Unprobed(failure.summary()),
             Ok(found) if found.server != known.server => Refusal::OtherServer,
+            Ok(found) if self.take_up_settings(&found.settings) => {
+                known.statements.invalidate(sql);
+                self.end_all_values("the pool's connections have other settings").await;
+                Refusal::OtherSession
+            }
             Ok(found) if !found.is_same_session => {
                 known.statements.invalidate(sql);
                 Refusal::OtherSession
@@ -160,6 +168,11 @@ impl Tracker {
         };
         statement.reported.lock().clear();
         self.refuse(frame, sql, &refusal);
+    }
+
+    /// Returns whether there were others before.
+    fn take_up_settings(&self, settings: &str) -> bool {
+        self.settings.lock().replace(settings.into()).is_some_and(|last| last != settings)
     }
 
     fn refuse(&self, frame: &Arc<Frame>, sql: &str, refusal: &Refusal) {
@@ -214,12 +227,15 @@ impl Tracker {
         self.known.store(Known::new(server));
     }
 
-    /// Ends all tracked values.
     pub(super) async fn reset(&self, server: &str, reason: &str) {
-        tracing::info!(reason, "ending all tracked values");
-        self.stats.lock().0.resets += 1;
         // The plans go first. A load that still gets an old one has then begun before the clear.
         self.begin_on(server);
+        self.end_all_values(reason).await;
+    }
+
+    async fn end_all_values(&self, reason: &str) {
+        tracing::info!(reason, "ending all tracked values");
+        self.stats.lock().0.resets += 1;
         self.deliver(self.names.generations().to_vec()).await;
     }
 

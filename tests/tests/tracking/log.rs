@@ -152,8 +152,8 @@ async fn a_change_of_schema_made_elsewhere_ends_values() {
     ))
     .await;
     let unlogged = format!(
-        "ALTER TABLE users DISABLE TRIGGER aftercommit_update; {RENAME}; \
-         ALTER TABLE users ENABLE ALWAYS TRIGGER aftercommit_update"
+        "ALTER TABLE users DISABLE TRIGGER aftercommit_row; {RENAME}; \
+         ALTER TABLE users ENABLE ALWAYS TRIGGER aftercommit_row"
     );
     for (read, change, expected) in [
         (
@@ -169,7 +169,30 @@ async fn a_change_of_schema_made_elsewhere_ends_values() {
         execute(&app.plain, change).await;
         shows(&app, &read, expected).await;
     }
-    app.survives(&name(2), "CREATE TEMP TABLE scratch (id int); ANALYZE; TRUNCATE comments").await;
+}
+
+#[tokio::test]
+async fn upkeep_and_temporary_objects_end_no_value() {
+    let app = App::new(&format!(
+        "{BLOG}; CREATE MATERIALIZED VIEW totals AS SELECT count(*) FROM users; CREATE UNIQUE INDEX ON totals (count)"
+    ))
+    .await;
+    for upkeep in [
+        "CREATE TEMP TABLE scratch (id serial PRIMARY KEY); CREATE TEMP VIEW seen AS TABLE scratch; DISCARD TEMP",
+        "CREATE TEMP TABLE scratch AS TABLE users",
+        "CREATE FUNCTION pg_temp.one() RETURNS int LANGUAGE sql AS 'SELECT 1'",
+        "VACUUM (FREEZE, ANALYZE) users",
+        "VACUUM FULL users",
+        "CLUSTER users USING users_pkey",
+        "REINDEX TABLE users",
+        "CREATE INDEX CONCURRENTLY ON comments (body)",
+        "REINDEX INDEX CONCURRENTLY comments_body_idx",
+        "REFRESH MATERIALIZED VIEW CONCURRENTLY totals",
+        "COMMENT ON TABLE users IS 'People'",
+        "TRUNCATE comments",
+    ] {
+        app.survives(&name(2), upkeep).await;
+    }
 }
 
 #[tokio::test]

@@ -71,7 +71,11 @@ async fn the_report_names_the_index_that_would_narrow_a_read() {
         not followed; give it an index and run `SELECT aftercommit.track('articles')`\n";
     assert_eq!(app.db.report().to_string(), expected);
 
-    app.write("CREATE INDEX ON articles (title); SELECT aftercommit.track('articles')").await;
+    app.write("CREATE UNIQUE INDEX ON articles (title)").await;
+    app.fill(&by_title).await;
+    assert_eq!(app.db.report().to_string(), expected.replace("give it an index and ", ""));
+
+    app.write("SELECT aftercommit.track('articles'); SELECT").await;
     app.survives(&by_title, "UPDATE articles SET title = 'Deux' WHERE id = 2").await;
     assert_eq!(app.following(&by_title, "articles").0, Following::ByRow);
 }

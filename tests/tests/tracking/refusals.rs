@@ -2,7 +2,7 @@
 
 use aftercommit::CacheManager;
 use aftercommit::tracking::{INSTALL_SQL, TrackedPool};
-use aftercommit_tests::{Logs, Postgres, unique};
+use aftercommit_tests::{Logs, Postgres, eventually, unique};
 
 use crate::support::{
     App, BLOG, as_role, connect, database, empty_database, execute, query, scalar,
@@ -22,7 +22,7 @@ async fn relations_whose_writes_are_not_logged() {
     app.write(
         "CREATE TABLE later (id int); CREATE MATERIALIZED VIEW frozen AS TABLE users; CREATE SEQUENCE numbers; \
          ALTER TABLE comments ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY; \
-         ALTER TABLE articles DISABLE TRIGGER aftercommit_delete",
+         ALTER TABLE articles DISABLE TRIGGER aftercommit_row",
     )
     .await;
     for (sql, reason) in [
@@ -97,6 +97,35 @@ async fn a_connection_with_another_search_path_does_not_use_the_plan() {
     app.fill(&read(1)).await;
     execute(&pool, "SET search_path = other").await;
     app.refuses(&read(2), "lacks the triggers").await;
+}
+
+#[tokio::test]
+async fn a_value_ends_with_the_settings_that_it_was_formatted_under() {
+    let mut app = App::new("CREATE TABLE t (id int, at timestamptz, span interval); INSERT INTO t VALUES (1, '2020-02-02Z', '1 day')").await;
+    app.plain =
+        sqlx::postgres::PgPoolOptions::new().max_connections(1).connect(&app.url).await.unwrap();
+    app.db = TrackedPool::start_with(app.plain.clone(), &app.manager).await.unwrap();
+    let read = |id| query("SELECT to_char(at, 'HH24'), span::text FROM t WHERE id = $1").int(id);
+    for (other, setting) in [(2, "TimeZone = 'Asia/Tokyo'"), (3, "IntervalStyle = iso_8601")] {
+        app.hits(&read(1)).await;
+        app.fill(&read(1)).await;
+        execute(&app.plain, &format!("SET {setting}")).await;
+        app.refuses_once(&read(other), "differ in").await;
+        assert!(!app.hits(&read(1)).await);
+    }
+}
+
+#[tokio::test]
+async fn a_setting_that_the_server_reloads_ends_values_without_a_miss() {
+    let server = Postgres::start(&[]);
+    let app =
+        App::on(&database(&server, "CREATE TABLE t AS SELECT interval '1 day' AS span").await)
+            .await;
+    let (read, admin) = (query("SELECT span::text FROM t"), connect(&server.url("postgres")).await);
+    app.fill(&read).await;
+    execute(&admin, "ALTER SYSTEM SET IntervalStyle = iso_8601").await;
+    execute(&admin, "SELECT pg_reload_conf()").await;
+    eventually("it shows", async || app.try_read(&read).await.unwrap().0 == ["P1D"]).await;
 }
 
 #[tokio::test]

@@ -111,6 +111,11 @@ pub async fn database(server: &Postgres, schema: &str) -> String {
     url
 }
 
+pub async fn manager_on(redis_url: &str) -> CacheManager {
+    let builder = CacheManager::builder().redis(redis_url).timeout(Duration::from_secs(20));
+    builder.build().await.unwrap()
+}
+
 pub fn as_role(url: &str, role: &str) -> String {
     format!("postgres://{role}@{}", url.split_once('@').unwrap().1)
 }
@@ -198,11 +203,14 @@ impl App {
 
     /// Asserts that `query` is not stored, for a reason that has `words` in it.
     pub async fn refuses(&self, query: &Query, words: &str) {
-        for _ in 0..2 {
-            let (_, is_hit) =
-                self.try_read(query).await.unwrap_or_else(|it| panic!("{query:?}: {it}"));
-            assert!(!is_hit, "{query:?} is stored");
-        }
+        let (_, is_hit) = self.try_read(query).await.unwrap_or_else(|it| panic!("{query:?}: {it}"));
+        assert!(!is_hit, "{query:?} is stored");
+        self.refuses_once(query, words).await;
+    }
+
+    pub async fn refuses_once(&self, query: &Query, words: &str) {
+        let (_, is_hit) = self.try_read(query).await.unwrap_or_else(|it| panic!("{query:?}: {it}"));
+        assert!(!is_hit, "{query:?} is stored");
         let report = self.db.report();
         let statement = report.statements.iter().find(|it| it.sql == query.0).unwrap();
         assert!(statement.not_stored.as_ref().is_some_and(|it| it.contains(words)), "{report}");

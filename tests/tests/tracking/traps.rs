@@ -267,7 +267,7 @@ async fn a_join_does_not_narrow_a_scan_below_a_limit() {
 #[tokio::test]
 async fn odd_names_are_quoted() {
     let app = App::new(
-        r#"CREATE TABLE "a ""T"" $$;'%" ("the Key'%s" int PRIMARY KEY, "select" text, place int, changed int, name int);
+        r#"CREATE TABLE "a ""T"" $$;'%" ("the Key'%s" int PRIMARY KEY, "select" text, loop int UNIQUE, changed int, name int);
            CREATE TABLE "Other" ("a""b" int REFERENCES "a ""T"" $$;'%", "$1" text)"#,
     )
     .await;

@@ -1,9 +1,10 @@
 //! The schema and its triggers, as the application's writers meet them.
 
-use aftercommit::tracking::INSTALL_SQL;
-use aftercommit_tests::unique;
+use aftercommit::tracking::{INSTALL_SQL, TrackedPool};
+use aftercommit_tests::{Postgres, unique};
+use sqlx::postgres::PgPoolOptions;
 
-use crate::support::{App, BLOG, as_role, connect, execute, query, scalar};
+use crate::support::{App, BLOG, IGNORING_CASE, as_role, connect, execute, query, scalar};
 
 /// Instances of different releases follow one log, so these change only with the version.
 #[tokio::test]
@@ -24,12 +25,12 @@ async fn version_1_logs_these_names() {
     let names = scalar(&app.plain, names).await;
     assert_eq!(
         layout,
-        r#"{"table" : 3992771629537980789, "columns" : ["id","secret"], "followed" : ["id"]}"#
+        r#"{"table": 2779260089128831381, "types": ["integer", "text"], "columns": ["id", "secret"], "followed": {"id": null}}"#
     );
-    let inserted = "{-296185080085903313,3992771629537980790}";
+    let inserted = "{2779260089128831382,5886715083893551748}";
     let updated =
-        "{-296185080085903313,-296185080085903313,3992771629537980791,3992771629537980793}";
-    assert_eq!(names, format!("{inserted} {updated} {{3992771629537980789}}"));
+        "{2779260089128831383,2779260089128831385,5886715083893551748,5886715083893551748}";
+    assert_eq!(names, format!("{inserted} {updated} {{2779260089128831381}}"));
 }
 
 #[tokio::test]
@@ -145,4 +146,80 @@ async fn a_role_that_could_not_write_the_log_makes_no_triggers() {
     let error = sqlx::raw_sql("SELECT aftercommit.track('own')").execute(&other).await.unwrap_err();
     assert!(error.to_string().contains("the one that installed"), "{error}");
     execute(&other, "INSERT INTO own VALUES (1)").await;
+}
+
+/// PostgreSQL refuses to write a foreign child if the parent has a trigger with transition tables.
+#[tokio::test]
+async fn a_foreign_partition_or_child_fails_no_write() {
+    let app = App::new(
+        "CREATE TABLE parted (id int) PARTITION BY LIST (id); CREATE TABLE near PARTITION OF parted DEFAULT; \
+         CREATE TABLE parent (id int); CREATE TABLE far (id int)",
+    )
+    .await;
+    let (port, name) = (Postgres::shared().port(), app.url.rsplit('/').next().unwrap());
+    let server = format!(
+        "CREATE EXTENSION postgres_fdw; \
+         CREATE SERVER same FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '127.0.0.1', port '{port}', dbname '{name}'); \
+         CREATE USER MAPPING FOR {name} SERVER same OPTIONS (user '{name}', password_required 'false'); \
+         GRANT USAGE ON FOREIGN SERVER same TO {name}"
+    );
+    execute(&connect(&as_role(&app.url, "postgres")).await, &server).await;
+    for (table, joining) in
+        [("parted", "PARTITION OF parted FOR VALUES IN (1)"), ("parent", "() INHERITS (parent)")]
+    {
+        let all = query(&format!("TABLE {table}"));
+        app.fill(&all).await;
+        app.write(&format!(
+            "CREATE FOREIGN TABLE {table}_far {joining} SERVER same OPTIONS (table_name 'far'); \
+             INSERT INTO far VALUES (1)"
+        ))
+        .await;
+        app.write(&format!("INSERT INTO {table} VALUES (1)")).await;
+        app.write(&format!("UPDATE {table} SET id = id")).await;
+        app.write(&format!("DELETE FROM {table}")).await;
+        assert_eq!(scalar(&app.plain, "SELECT count(*) FROM far").await, "0");
+        app.refuses(&all, "a foreign table").await;
+    }
+}
+
+#[tokio::test]
+async fn past_a_thousand_rows_a_transaction_logs_its_table_once() {
+    let app = App::new("CREATE TABLE t (id int PRIMARY KEY)").await;
+    let many = "INSERT INTO t SELECT generate_series(1, 5000)";
+    let last = |id| query("SELECT id FROM t WHERE id = $1").int(id);
+    app.follows(&last(0), &format!("{many}; DELETE FROM t; INSERT INTO t VALUES (0)")).await;
+    assert_eq!(scalar(&app.plain, "SELECT count(*) FROM aftercommit.log").await, "1");
+
+    app.fill(&last(0)).await;
+    let undone =
+        format!("BEGIN; SAVEPOINT s; {many}; ROLLBACK TO s; INSERT INTO t VALUES (7); COMMIT");
+    app.follows(&last(7), &undone).await;
+    assert!(app.hits(&last(0)).await);
+}
+
+#[tokio::test]
+async fn a_role_that_may_not_call_set_config_still_writes() {
+    let app = App::new(BLOG).await;
+    let admin = connect(&as_role(&app.url, "postgres")).await;
+    execute(&admin, "REVOKE ALL ON FUNCTION set_config FROM PUBLIC").await;
+    app.follows(&query("SELECT bio FROM users WHERE id = 1"), "UPDATE users SET bio = '.'").await;
+}
+
+/// A session compiles a trigger's function once, and `ALTER TABLE` does not make it do so again.
+#[tokio::test]
+async fn a_session_from_before_a_change_of_collation_or_type_is_followed() {
+    let mut app =
+        App::new(&format!("{IGNORING_CASE}; CREATE TABLE t (s text UNIQUE, n int UNIQUE)")).await;
+    let one_session = PgPoolOptions::new().max_connections(1).connect(&app.url).await.unwrap();
+    app.db = TrackedPool::start_with(one_session, &app.manager).await.unwrap();
+    let named = |name| query("SELECT s FROM t WHERE s = $1").text(name);
+    app.follows(&named("ann"), "INSERT INTO t VALUES ('ann')").await;
+    app.write("ALTER TABLE t ALTER s TYPE text COLLATE ci").await;
+    app.follows(&named("bob"), "INSERT INTO t VALUES ('BOB')").await;
+    for change in ["", "ALTER TABLE t ALTER n TYPE bigint"] {
+        app.write(&format!("{change}; SELECT aftercommit.track_all()")).await;
+        app.survives(&named("eve"), "INSERT INTO t VALUES ('ida')").await;
+        app.follows(&named("eve"), "INSERT INTO t VALUES ('EVE')").await;
+        app.write("DELETE FROM t").await;
+    }
 }

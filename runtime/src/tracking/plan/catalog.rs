@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
+use super::reading::Session;
+
 #[derive(Deserialize)]
 pub(crate) struct Explanation {
     pub(crate) server: String,
-    pub(super) session: String,
+    pub(super) session: Session,
     pub(super) plan: serde_json::Value,
     /// The types of the arguments.
     pub(super) parameters: Vec<String>,
@@ -54,6 +56,7 @@ pub(super) struct Column {
     pub(super) base_type: String,
     pub(super) collation: Option<Collation>,
     pub(super) is_unique: bool,
+    pub(super) is_indexed: bool,
     pub(super) is_virtual: bool,
     /// Through a view, a statement can read what its role cannot.
     pub(super) is_readable: bool,
@@ -78,7 +81,8 @@ pub(super) struct Function {
 pub(super) struct Layout {
     pub(super) table: i64,
     columns: Vec<String>,
-    followed: Vec<String>,
+    /// With the collations that they are hashed under.
+    followed: BTreeMap<String, Option<String>>,
 }
 
 impl Layout {
@@ -97,7 +101,9 @@ impl Layout {
     }
 
     /// What the column's values are hashed with, if they are.
-    pub(super) fn seed_of(&self, column: &str) -> Option<i64> {
-        self.updates_of(column).filter(|_| self.followed.iter().any(|known| known == column))
+    pub(super) fn seed_of(&self, column: &Column) -> Option<i64> {
+        let hashed_under = self.followed.get(&column.name)?.as_ref();
+        let collation = column.collation.as_ref().map(|collation| &collation.name);
+        self.updates_of(&column.name).filter(|_| hashed_under == collation)
     }
 }

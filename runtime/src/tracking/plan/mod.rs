@@ -14,6 +14,6 @@ mod words;
 
 pub(super) use catalog::Explanation;
 pub(super) use query::{Effect, Query, parameter_types};
-pub(super) use reading::{Dependence, Reading, ValueSet, Values};
+pub(super) use reading::{Dependence, Reading, Session, ValueSet, Values};
 pub use reading::{Following, TableReport};
 pub(super) use refusal::Refusal;

@@ -136,7 +136,7 @@ impl<'a> Narrower<'a> {
         is_any: bool,
     ) -> Option<Candidate<'a>> {
         let (scan, column) = self.column(own).filter(|(scan, _)| *scan == place)?;
-        let seed = self.scans[scan].layout.seed_of(&column.name)?;
+        let seed = self.scans[scan].layout.seed_of(column)?;
         if self.may_collate && column.collation.is_some() {
             return None;
         }

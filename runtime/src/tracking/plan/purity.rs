@@ -14,7 +14,7 @@ const CLOCK_STRINGS: [&str; 4] = ["now", "today", "tomorrow", "yesterday"];
 const TIME_TYPES: [&str; 3] = ["date", "time", "timestamp"];
 
 /// Built-in functions that are not immutable only because they format or convert, by settings such
-/// as the time zone.
+/// as the time zone. Values end when those change.
 const FORMATTING_FUNCTIONS: &str = "array_to_json array_to_string concat concat_ws convert \
     convert_from convert_to date date_add date_part date_subtract date_trunc enum_first enum_last \
     enum_range extract format generate_series json_agg json_agg_strict json_build_array \

@@ -205,18 +205,19 @@ fn report_on(scan: &TableScan, narrowing: Option<Narrowing>, scans: &[TableScan]
     }
     let sides = scan.scan.equalities.iter().flat_map(|it| [&it.left, &it.right]);
     let own = sides.filter_map(|side| side.column()).filter(|(alias, _)| *alias == scan.scan.alias);
-    let compared: Vec<_> = own.map(|(_, name)| name).collect();
-    let unfollowed = compared.iter().find(|name| scan.layout.seed_of(name).is_none());
+    let compared: Vec<_> = own.filter_map(|(_, name)| scan.relation.column(name)).collect();
+    let unfollowed = compared.iter().find(|column| scan.layout.seed_of(column).is_none());
     let reason = match (unfollowed, compared.first()) {
         _ if scan.is_renamed => "its alias renames its columns".into(),
         (Some(column), _) => format!(
-            "{} is not followed; give it an index and run `SELECT aftercommit.track('{}')`",
-            quoted(column),
+            "{} is not followed; {}run `SELECT aftercommit.track('{}')`",
+            quoted(&column.name),
+            if column.is_indexed { "" } else { "give it an index and " },
             table.replace('\'', "''")
         ),
         (None, Some(column)) => format!(
             "{} is compared with rows that are not narrowed, or under another type or collation",
-            quoted(column)
+            quoted(&column.name)
         ),
         (None, None) => {
             "no column is compared by `=` with an argument, a constant or a join".into()

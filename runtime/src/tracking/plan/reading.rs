@@ -1,8 +1,11 @@
 //! What a statement that can be followed reads.
 
+/// A connection's role, search path and settings, and the types of a statement's arguments.
+pub(crate) type Session = (String, String);
+
 pub(crate) struct Reading {
     /// The session that it was explained in.
-    pub(crate) session: String,
+    pub(crate) session: Session,
     /// A set comes after the one that it is joined from.
     pub(crate) sets: Vec<ValueSet>,
     pub(crate) scans: Vec<Dependence>,

@@ -61,8 +61,8 @@ impl fmt::Display for Refusal {
                  database has just restarted, connect the pool to the primary alone",
             ),
             Self::OtherSession => f.write_str(
-                "the pool's connections differ in role, search path, time zone or date style; give \
-                 each such setting a pool and caches of its own",
+                "the pool's connections differ in role, search path or a setting such as the time \
+                 zone; give each such setting a pool and caches of its own",
             ),
             Self::UnknownStep(step) => write!(f, "a plan has the step `{step}`; {BY_HAND}"),
             Self::LocksRows => f.write_str("a statement locks rows; move it out of the load"),

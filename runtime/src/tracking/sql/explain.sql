@@ -24,7 +24,7 @@
                     'base_type', pg_catalog.format_type(aftercommit.base_type(a.atttypid), -1),
                     'collation', (
                         SELECT pg_catalog.json_build_object(
-                            'name', pg_catalog.format('%s.%I', collnamespace::regnamespace, collname),
+                            'name', aftercommit.collation_name(oid),
                             'is_deterministic', collisdeterministic
                         ) FROM pg_catalog.pg_collation WHERE oid = a.attcollation
                     ),
@@ -32,6 +32,7 @@
                         SELECT FROM pg_catalog.pg_index
                         WHERE indrelid = c.oid AND indisunique AND indnkeyatts = 1 AND indkey[0] = a.attnum
                     ),
+                    'is_indexed', EXISTS (SELECT FROM pg_catalog.pg_index WHERE indrelid = c.oid AND indkey[0] = a.attnum),
                     'is_virtual', a.attgenerated = 'v',
                     'is_readable', pg_catalog.has_column_privilege(c.oid, a.attnum, 'SELECT')
                         AND pg_catalog.has_schema_privilege(n.oid, 'USAGE')
@@ -82,7 +83,7 @@
     LANGUAGE sql STABLE SET enable_hashjoin = on SET enable_seqscan = on AS $$
         SELECT pg_catalog.json_build_object(
             'server', aftercommit.server(),
-            'session', aftercommit.session(parameters),
+            'session', pg_catalog.json_build_array(aftercommit.session(), parameters::text),
             'plan', plan,
             'parameters', ARRAY(SELECT pg_catalog.format_type(type, -1) FROM pg_catalog.unnest(parameters) type),
             'relations', aftercommit.describe(relations),

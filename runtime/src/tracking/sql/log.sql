@@ -46,6 +46,7 @@
 
     -- Changes with whatever can alter a result and is not a write to a table. A row's xmin also
     -- shows a change that has been undone. That of pg_class is left out, since TRUNCATE moves it.
+    -- Of indexes only a unique one counts, by which a plan can leave a table out.
     CREATE OR REPLACE FUNCTION aftercommit.schema_hash() RETURNS text
     LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off SET enable_seqscan = on AS $$
         WITH lasting AS (
@@ -58,17 +59,21 @@
                 WHERE attrelid >= 16384 AND attnum > 0 AND attrelid IN (SELECT oid FROM lasting)
             UNION ALL SELECT concat('t', oid, ' ', xmin) FROM pg_trigger WHERE tgrelid IN (SELECT oid FROM lasting)
             UNION ALL SELECT concat('r', oid, ' ', xmin) FROM pg_rewrite WHERE ev_class IN (SELECT oid FROM lasting)
-            UNION ALL SELECT concat('i', indexrelid, indisvalid) FROM pg_index WHERE indrelid IN (SELECT oid FROM lasting)
+            UNION ALL SELECT concat('i', indexrelid, indisvalid) FROM pg_index
+                WHERE indisunique AND indrelid IN (SELECT oid FROM lasting)
             UNION ALL SELECT concat('c', oid, ' ', xmin) FROM pg_constraint WHERE conrelid IN (SELECT oid FROM lasting)
             UNION ALL SELECT concat('h', inhrelid, ' ', xmin) FROM pg_inherits WHERE inhrelid IN (SELECT oid FROM lasting)
             UNION ALL SELECT concat('y', oid, ' ', xmin) FROM pg_type
                 WHERE oid >= 16384 AND (typtype IN ('d', 'e') OR typrelid IN (SELECT oid FROM lasting))
             UNION ALL SELECT concat('n', oid, ' ', xmin) FROM pg_namespace WHERE nspname !~ '^pg_'
-            UNION ALL SELECT concat('p', oid, ' ', xmin) FROM pg_proc WHERE oid >= 16384
+            UNION ALL SELECT concat('p', oid, ' ', xmin) FROM pg_proc
+                WHERE oid >= 16384 AND pronamespace::regnamespace::text !~ '^pg_temp'
             UNION ALL SELECT concat('o', oid, ' ', xmin) FROM pg_operator WHERE oid >= 16384
             UNION ALL SELECT concat('k', oid, ' ', xmin) FROM pg_cast WHERE oid >= 16384
             UNION ALL SELECT concat('l', oid, ' ', xmin) FROM pg_collation WHERE oid >= 16384
             UNION ALL SELECT concat('e', oid, ' ', xmin) FROM pg_enum
+            UNION ALL SELECT concat('d', oid, ' ', xmin) FROM pg_ts_dict
+            UNION ALL SELECT concat('m', mapcfg, ' ', xmin) FROM pg_ts_config_map
         ) facts(fact)
     $$;
 
@@ -111,6 +116,7 @@
         RETURN json_build_object(
             'history', kept.id,
             'server', aftercommit.server(),
+            'settings', aftercommit.settings(),
             'snapshot', present::text,
             'has_gap', since IS NULL OR kept.id IS NULL
                 OR pg_snapshot_xmax(since) NOT BETWEEN pg_snapshot_xmax(kept.pruned) AND pg_snapshot_xmax(present)

@@ -1,6 +1,6 @@
 -- The schema `aftercommit`, version 1, for PostgreSQL 14 and later. It can be run again.
 --
--- Triggers append to a log the names of what each statement changed, and instances follow the log.
+-- Triggers append to a log the names of what each write changed, and instances follow the log.
 -- A name is a number. For a tracked table with the number T:
 --   T            everything in it
 --   T + 1        a row was inserted or deleted
@@ -62,10 +62,23 @@ BEGIN
             pg_catalog.pg_relation_filepath('aftercommit.log'))
     $$;
 
-    -- What the meaning of a statement depends on, besides its text and the schema.
-    CREATE OR REPLACE FUNCTION aftercommit.session(parameters regtype[]) RETURNS text
+    -- The settings by which values are read, formatted and converted.
+    CREATE OR REPLACE FUNCTION aftercommit.settings() RETURNS text
     LANGUAGE sql STABLE AS $$
-        SELECT pg_catalog.concat_ws(' ', current_user, pg_catalog.current_schemas(false),
-            pg_catalog.current_setting('TimeZone'), pg_catalog.current_setting('DateStyle'), parameters)
+        SELECT pg_catalog.concat_ws(' ',
+            pg_catalog.current_setting('TimeZone'), pg_catalog.current_setting('timezone_abbreviations'),
+            pg_catalog.current_setting('DateStyle'), pg_catalog.current_setting('IntervalStyle'),
+            pg_catalog.current_setting('lc_monetary'), pg_catalog.current_setting('lc_numeric'),
+            pg_catalog.current_setting('lc_time'), pg_catalog.current_setting('default_text_search_config'),
+            pg_catalog.current_setting('extra_float_digits'), pg_catalog.current_setting('bytea_output'),
+            pg_catalog.current_setting('xmlbinary'), pg_catalog.current_setting('xmloption'),
+            pg_catalog.current_setting('array_nulls'), pg_catalog.current_setting('transform_null_equals'),
+            pg_catalog.current_setting('standard_conforming_strings'))
+    $$;
+
+    -- What the meaning of a statement depends on, besides its text, its arguments and the schema.
+    CREATE OR REPLACE FUNCTION aftercommit.session() RETURNS text
+    LANGUAGE sql STABLE AS $$
+        SELECT pg_catalog.concat_ws(' ', current_user, pg_catalog.current_schemas(false), aftercommit.settings())
     $$;
 

@@ -18,14 +18,13 @@
     CREATE OR REPLACE FUNCTION aftercommit.logger(relation oid) RETURNS oid
     LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         WITH needed AS (
-            SELECT c.oid, name, enabled
+            SELECT c.oid, name
             FROM unnest(aftercommit.family(relation)) member JOIN pg_class c ON c.oid = member,
-                (VALUES ('insert', 'A'), ('update', 'A'), ('delete', 'A'), ('truncate', 'A'), ('replica', 'R'), ('move', 'A'))
-                    kinds(name, enabled)
-            WHERE (name NOT IN ('replica', 'move') OR c.relkind <> 'p') AND (name <> 'move' OR c.relispartition)
+                unnest(ARRAY['aftercommit_row', 'aftercommit_truncate']::name[]) name
+            WHERE name <> 'aftercommit_row' OR c.relkind <> 'p'
         )
         SELECT min(t.tgfoid) FROM needed LEFT JOIN pg_trigger t
-            ON t.tgrelid = needed.oid AND t.tgname = ('aftercommit_' || name)::name AND t.tgenabled::text = enabled
+            ON t.tgrelid = needed.oid AND t.tgname = name AND t.tgenabled = 'A'
         HAVING count(t.oid) = count(*) AND count(DISTINCT t.tgfoid) = 1
     $$;
 
@@ -37,6 +36,11 @@
             UNION ALL SELECT t.oid, t.typbasetype FROM chain JOIN pg_type t ON t.oid = chain.base
         )
         SELECT id FROM chain WHERE base = 0
+    $$;
+
+    CREATE OR REPLACE FUNCTION aftercommit.collation_name(id oid) RETURNS text
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+        SELECT format('%s.%I', collnamespace::regnamespace, collname) FROM pg_collation WHERE oid = id
     $$;
 
     CREATE OR REPLACE FUNCTION aftercommit.is_hashable(type oid) RETURNS boolean
@@ -53,15 +57,63 @@
         RETURN false;
     END $$;
 
-    -- The body of a table's trigger function.
-    CREATE OR REPLACE FUNCTION aftercommit.logger_body(id bigint, columns text[], followed text[]) RETURNS text
-    LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+    -- What a trigger for a table's family would log today: the family's number, the columns that all
+    -- members have, and those of them whose values are hashed, each with its collation.
+    CREATE OR REPLACE FUNCTION aftercommit.layout(relation oid) RETURNS jsonb
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+        WITH members AS MATERIALIZED (SELECT unnest(aftercommit.family(relation)) AS id),
+        shared AS (
+            SELECT a.attname::text AS name, min(a.atttypid) AS type, min(a.attcollation) AS collated, bool_or(
+                EXISTS (SELECT FROM pg_index WHERE indrelid = a.attrelid AND indkey[0] = a.attnum)
+                OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = a.attrelid AND contype = 'f' AND a.attnum = ANY (conkey))
+            ) AS is_key
+            FROM pg_attribute a
+            WHERE a.attrelid = ANY (ARRAY(TABLE members)) AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated <> 'v'
+            GROUP BY a.attname HAVING count(*) = (SELECT count(*) FROM members)
+        ), layout(parts) AS (
+            SELECT jsonb_build_object(
+                'columns', coalesce(jsonb_agg(name ORDER BY name), '[]'),
+                'types', jsonb_agg(type::regtype::text ORDER BY name),
+                'followed', coalesce(jsonb_object_agg(name, aftercommit.collation_name(collated))
+                    FILTER (WHERE CASE WHEN is_key THEN aftercommit.is_hashable(type) END), '{}'))
+            FROM shared
+        )
+        -- The number is of names and not of oids, which a dump does not keep.
+        SELECT parts || jsonb_build_object('table', hashtextextended(concat(root, parts), 1) & ((1::bigint << 62) - 1))
+        FROM layout, (
+            SELECT min(id::regclass::text) FROM members WHERE NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = id)
+        ) tree(root)
+    $$;
+
+    -- Adds a dot to a setting that lasts for the transaction. It has the writer's rights.
+    CREATE OR REPLACE FUNCTION aftercommit.count_row(counter text) RETURNS boolean
+    LANGUAGE plpgsql AS $$
+    BEGIN
+        IF pg_catalog.has_function_privilege('pg_catalog.set_config'::pg_catalog.regproc::pg_catalog.oid, 'EXECUTE') THEN
+            counter := pg_catalog.set_config(counter, pg_catalog.concat(pg_catalog.current_setting(counter, true), '.'), true);
+        END IF;
+        RETURN true;
+    END $$;
+    GRANT EXECUTE ON FUNCTION aftercommit.count_row TO PUBLIC;
+
+    -- The body of a table's trigger function. It spells collations out, because a session would
+    -- go on using a column's old one.
+    CREATE OR REPLACE FUNCTION aftercommit.logger_body(id bigint, layout jsonb) RETURNS text
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         SELECT format($body$
 DECLARE
-    changed bigint[];
+    changed bigint[] := ARRAY[%1$s];
+    counted integer := coalesce(octet_length(current_setting('aftercommit.rows_%1$s', true)), 0);
 BEGIN
+    -- The transaction has logged the whole table already.
+    IF counted > 1001 THEN
+        RETURN NULL;
+    END IF;
     -- This block writes no row, and so takes no subtransaction id.
     BEGIN
+        IF counted = 1001 THEN
+            PERFORM aftercommit.count_row('aftercommit.rows_%1$s');
+        END IF;
         -- With no instance to prune the log, only the fact that a write was left out is kept.
         -- The lock shows an instance that starts whether such a write has yet to commit.
         IF date_part('epoch', clock_timestamp()) > coalesce(pg_sequence_last_value('aftercommit.followed_until'), 0) THEN
@@ -70,80 +122,33 @@ BEGIN
                 RETURN NULL;
             END IF;
         END IF;
-        IF TG_LEVEL = 'ROW' THEN
-            -- Logical replication fires only row triggers. One entry covers its transaction.
-            IF current_setting('aftercommit.replicated_%1$s', true) = pg_current_xact_id()::text THEN
-                RETURN NULL;
-            END IF;
-            PERFORM set_config('aftercommit.replicated_%1$s', pg_current_xact_id()::text, true);
-        ELSIF TG_OP = 'UPDATE' AND current_setting('aftercommit.left_partition_%1$s', true) = 'yes' THEN
-            -- MERGE does not show this trigger the rows that it moves to another partition.
-            changed := NULL;
-        ELSIF TG_OP = 'UPDATE' THEN
-            -- Most statements write one row, and this plan is the cheaper to start.
-            SELECT array_remove(ARRAY[%1$s::bigint + 2%3$s%4$s], NULL) INTO changed
-            FROM (SELECT 1%2$s FROM old_rows r) o, (SELECT 1%2$s FROM new_rows r) n
-            WHERE NOT EXISTS (SELECT FROM new_rows OFFSET 1) AND NOT EXISTS (SELECT FROM old_rows OFFSET 1);
-            IF NOT FOUND THEN
-                -- Any pairing of old and new rows is safe: equal pairs mean equal tables.
-                changed := ARRAY(
-                    SELECT DISTINCT u.name
-                    FROM (SELECT row_number() OVER () AS place%2$s FROM old_rows r LIMIT 1001) o
-                    FULL JOIN (SELECT row_number() OVER () AS place%2$s FROM new_rows r LIMIT 1001) n ON o.place = n.place,
-                    unnest(ARRAY[CASE WHEN o.place + n.place <= 2000 THEN %1$s::bigint + 2 ELSE %1$s END%3$s%4$s]) u(name)
-                    WHERE u.name IS NOT NULL
-                );
-            END IF;
-        ELSIF TG_OP <> 'TRUNCATE' THEN
-            SELECT ARRAY[%1$s::bigint + 1%6$s] INTO changed
-            FROM (SELECT 1%5$s FROM changed_rows r) o WHERE NOT EXISTS (SELECT FROM changed_rows OFFSET 1);
-            IF NOT FOUND THEN
-                changed := ARRAY(
-                    SELECT DISTINCT u.name
-                    FROM (SELECT row_number() OVER () AS place%5$s FROM changed_rows r LIMIT 1001) o,
-                    unnest(ARRAY[CASE WHEN o.place <= 1000 THEN %1$s::bigint + 1 ELSE %1$s END%6$s]) u(name)
-                );
+        IF counted <= 1000 THEN
+            IF TG_OP = 'UPDATE' THEN
+                changed := array_remove(ARRAY[%1$s::bigint + 2%2$s%3$s%4$s], NULL);
+            ELSIF TG_OP = 'INSERT' THEN
+                changed := ARRAY[%1$s::bigint + 1%4$s];
+            ELSIF TG_OP = 'DELETE' THEN
+                changed := ARRAY[%1$s::bigint + 1%3$s];
             END IF;
         END IF;
     EXCEPTION WHEN OTHERS THEN
-        -- A column was renamed or dropped.
-        changed := NULL;
+        -- A column was renamed, dropped or given another type, so the whole table is logged.
+        NULL;
     END;
-    IF changed IS NULL OR %1$s = ANY (changed) THEN
-        changed := ARRAY[%1$s];
-    ELSIF changed = '{}' THEN
-        RETURN NULL;
-    END IF;
     IF to_regclass('aftercommit.log') IS NOT NULL THEN
         INSERT INTO aftercommit.log (relation, names) VALUES (%1$s, changed);
     END IF;
     RETURN NULL;
 END$body$,
             id,
-            string_agg(format(', r.%I AS c%s', name, i), '' ORDER BY i),
-            string_agg(format(', CASE WHEN record_image_ne(ROW(o.c%1$s), ROW(n.c%1$s)) THEN %2$s END', i, id + 2 + i), '' ORDER BY i),
-            string_agg(format(', hash_array_extended(ARRAY[o.c%1$s], %2$s), hash_array_extended(ARRAY[n.c%1$s], %2$s)', i, id + 2 + i), '' ORDER BY i)
-                FILTER (WHERE name = ANY (followed)),
-            string_agg(format(', r.%I AS c%s', name, i), '' ORDER BY i) FILTER (WHERE name = ANY (followed)),
-            string_agg(format(', hash_array_extended(ARRAY[o.c%s], %s)', i, id + 2 + i), '' ORDER BY i)
-                FILTER (WHERE name = ANY (followed)))
-        FROM unnest(columns) WITH ORDINALITY c(name, i)
-    $$;
-
-    -- The columns that all members of a family have, and those of them whose values are hashed.
-    CREATE OR REPLACE FUNCTION aftercommit.wanted_columns(members oid[], OUT columns text[], OUT followed text[])
-    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-        SELECT coalesce(array_agg(name ORDER BY name), '{}'),
-            coalesce(array_agg(name ORDER BY name) FILTER (WHERE CASE WHEN is_key THEN aftercommit.is_hashable(type) END), '{}')
-        FROM (
-            SELECT a.attname::text AS name, min(a.atttypid) AS type, bool_or(
-                EXISTS (SELECT FROM pg_index WHERE indrelid = a.attrelid AND indkey[0] = a.attnum)
-                OR EXISTS (SELECT FROM pg_constraint WHERE conrelid = a.attrelid AND contype = 'f' AND a.attnum = ANY (conkey))
-            ) AS is_key
-            FROM pg_attribute a
-            WHERE a.attrelid = ANY (members) AND a.attnum > 0 AND NOT a.attisdropped AND a.attgenerated <> 'v'
-            GROUP BY a.attname HAVING count(*) = cardinality(members)
-        ) shared
+            string_agg(format(', CASE WHEN record_image_ne(ROW(OLD.%1$s), ROW(NEW.%1$s)) THEN %2$s END', quoted, seed), '' ORDER BY i),
+            string_agg(', hash_array_extended(ARRAY[OLD.' || hashed, '' ORDER BY i),
+            string_agg(', hash_array_extended(ARRAY[NEW.' || hashed, '' ORDER BY i))
+        FROM jsonb_array_elements_text(layout -> 'columns') WITH ORDINALITY c(name, i),
+            -- quote_ident does not know the keywords of PL/pgSQL.
+            LATERAL (SELECT '"' || replace(name, '"', '""') || '"' AS quoted, id + 2 + i AS seed) q,
+            LATERAL (SELECT CASE WHEN layout -> 'followed' ? name
+                THEN concat(quoted, ' COLLATE ' || (layout -> 'followed' ->> name), '], ', seed, ')') END AS hashed) h
     $$;
 
     CREATE OR REPLACE FUNCTION aftercommit.drop_unused_loggers() RETURNS void
@@ -161,16 +166,18 @@ END$body$,
     END $$;
 
     -- Puts triggers on a table and its family. Returns false if they were up to date.
+    --
+    -- They are row triggers. Transition tables would fail the writes to a foreign child, which any
+    -- table can get later, and show neither logical replication nor the rows that MERGE moves.
     CREATE OR REPLACE FUNCTION aftercommit.track(relation regclass) RETURNS boolean
     LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
     DECLARE
         members oid[] := aftercommit.family(relation);
-        wanted record;
+        layout jsonb := aftercommit.layout(relation);
+        id bigint := layout -> 'table';
+        logger text := format('aftercommit.%I()', 'log_' || id);
         member record;
-        event record;
-        id bigint;
-        logger text;
-        was_tracked boolean := EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (members) AND tgname = 'aftercommit_insert');
+        was_tracked boolean := EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (members) AND tgname = 'aftercommit_truncate');
     BEGIN
         IF EXISTS (
             SELECT FROM pg_class WHERE oid = ANY (members)
@@ -182,37 +189,23 @@ END$body$,
         IF NOT pg_has_role((SELECT relowner FROM pg_class WHERE oid = 'aftercommit.log'::regclass), 'USAGE') THEN
             RAISE '% cannot be tracked by this role: use the one that installed the schema aftercommit, or a member of it', relation;
         END IF;
-        SELECT * INTO wanted FROM aftercommit.wanted_columns(members);
-        -- Of names and not of oids, which a dump does not keep.
-        SELECT hashtextextended(concat(min(oid::regclass::text), wanted.columns, wanted.followed), 1) & ((1::bigint << 62) - 1)
-        INTO id FROM pg_class WHERE oid = ANY (members) AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = oid);
-        logger := format('aftercommit.%I()', 'log_' || id);
         IF aftercommit.logger(relation) = to_regprocedure(logger) AND obj_description(to_regprocedure(logger), 'pg_proc') IS NOT NULL THEN
             RETURN false;
         END IF;
 
         EXECUTE format('CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER '
-            'SET search_path = pg_catalog, pg_temp AS %L', logger, aftercommit.logger_body(id, wanted.columns, wanted.followed));
+            'SET search_path = pg_catalog, pg_temp AS %L', logger, aftercommit.logger_body(id, layout));
         EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', logger);
-        EXECUTE format('COMMENT ON FUNCTION %s IS %L', logger,
-            json_build_object('table', id, 'columns', wanted.columns, 'followed', wanted.followed));
-        FOR member IN SELECT oid::regclass AS name, relkind, relispartition FROM pg_class WHERE oid = ANY (members) ORDER BY oid LOOP
-            FOR event IN VALUES
-                ('aftercommit_insert', 'INSERT', 'REFERENCING NEW TABLE AS changed_rows FOR EACH STATEMENT', 'ALWAYS'),
-                ('aftercommit_update', 'UPDATE', 'REFERENCING OLD TABLE AS old_rows NEW TABLE AS new_rows FOR EACH STATEMENT', 'ALWAYS'),
-                ('aftercommit_delete', 'DELETE', 'REFERENCING OLD TABLE AS changed_rows FOR EACH STATEMENT', 'ALWAYS'),
-                ('aftercommit_truncate', 'TRUNCATE', 'FOR EACH STATEMENT', 'ALWAYS'),
-                ('aftercommit_replica', 'INSERT OR UPDATE OR DELETE', 'FOR EACH ROW', 'REPLICA'),
-                -- It never fires. Its condition notes that a row has left a partition.
-                ('aftercommit_move', 'DELETE',
-                    format('FOR EACH ROW WHEN (set_config(%L, ''yes'', true) IS NULL)', 'aftercommit.left_partition_' || id), 'ALWAYS')
-            LOOP
-                CONTINUE WHEN event.column3 LIKE 'FOR EACH ROW%' AND member.relkind = 'p';
-                CONTINUE WHEN event.column1 = 'aftercommit_move' AND NOT member.relispartition;
-                EXECUTE format('CREATE OR REPLACE TRIGGER %I AFTER %s ON %s %s EXECUTE FUNCTION %s',
-                    event.column1, event.column2, member.name, event.column3, logger);
-                EXECUTE format('ALTER TABLE ONLY %s ENABLE %s TRIGGER %I', member.name, event.column4, event.column1);
-            END LOOP;
+        EXECUTE format('COMMENT ON FUNCTION %s IS %L', logger, layout);
+        FOR member IN SELECT oid::regclass AS name, relkind FROM pg_class WHERE oid = ANY (members) ORDER BY oid LOOP
+            EXECUTE format('CREATE OR REPLACE TRIGGER aftercommit_truncate AFTER TRUNCATE ON %s EXECUTE FUNCTION %s', member.name, logger);
+            EXECUTE format('ALTER TABLE ONLY %s ENABLE ALWAYS TRIGGER aftercommit_truncate', member.name);
+            CONTINUE WHEN member.relkind = 'p';
+            -- The condition is tested as each row is written, so a transaction queues 1,001 at most.
+            EXECUTE format('CREATE OR REPLACE TRIGGER aftercommit_row AFTER INSERT OR UPDATE OR DELETE ON %1$s FOR EACH ROW '
+                'WHEN (CASE WHEN octet_length(current_setting(%2$L, true)) > 1000 THEN false ELSE aftercommit.count_row(%2$L) END) '
+                'EXECUTE FUNCTION %3$s', member.name, 'aftercommit.rows_' || id, logger);
+            EXECUTE format('ALTER TABLE ONLY %s ENABLE ALWAYS TRIGGER aftercommit_row', member.name);
         END LOOP;
         IF was_tracked THEN
             PERFORM aftercommit.drop_unused_loggers();
@@ -267,18 +260,14 @@ END$body$,
         PERFORM aftercommit.drop_unused_loggers();
     END $$;
 
-    -- For each table of the search path: 'tracked', 'untracked', or 'outdated' if its columns or
-    -- indexes have changed since.
-    CREATE OR REPLACE FUNCTION aftercommit.status() RETURNS TABLE (relation regclass, state text, followed text[])
+    -- For each table of the search path: 'tracked', 'untracked', or 'outdated' if its name, columns
+    -- or indexes have changed since. `missing` has the columns that tracking it again would follow.
+    CREATE OR REPLACE FUNCTION aftercommit.status() RETURNS TABLE (relation regclass, state text, followed text[], missing text[])
     LANGUAGE sql STABLE AS $$
-        SELECT t, CASE
-                WHEN layout IS NULL THEN 'untracked'
-                WHEN layout -> 'columns' = pg_catalog.to_jsonb(wanted.columns)
-                    AND layout -> 'followed' = pg_catalog.to_jsonb(wanted.followed) THEN 'tracked'
-                ELSE 'outdated'
-            END,
-            ARRAY(SELECT pg_catalog.jsonb_array_elements_text(layout -> 'followed'))
-        FROM aftercommit.trackable() t, aftercommit.wanted_columns(aftercommit.family(t)) wanted,
-            CAST(pg_catalog.obj_description(aftercommit.logger(t), 'pg_proc') AS jsonb) layout
+        SELECT t, CASE WHEN installed IS NULL THEN 'untracked' WHEN installed = wanted THEN 'tracked' ELSE 'outdated' END,
+            ARRAY(SELECT pg_catalog.jsonb_object_keys(installed -> 'followed')),
+            ARRAY(SELECT key FROM pg_catalog.jsonb_each(wanted -> 'followed') WHERE value IS DISTINCT FROM installed -> 'followed' -> key)
+        FROM aftercommit.trackable() t, aftercommit.layout(t) wanted,
+            CAST(pg_catalog.obj_description(aftercommit.logger(t), 'pg_proc') AS jsonb) installed
     $$;
 

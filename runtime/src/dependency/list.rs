@@ -110,6 +110,22 @@ impl Dependencies {
         Self::new([(cache.source(cache.generation_of(key)), since)])
     }
 
+    /// Asks their stores whether none of `sources` is being written, or was after `since`.
+    pub(crate) async fn are_unwritten(
+        sources: impl IntoIterator<Item = Source>,
+        since: Tick,
+        token_life: Duration,
+    ) -> bool {
+        let mut all = Self::new(sources.into_iter().map(|source| (source, Some(since))));
+        if all.is_undelivered() {
+            return false;
+        }
+        let mut round = Round::default();
+        let question = all.record(&mut round, token_life);
+        all.learn(&question, &round.send().await);
+        all.is_complete() && !all.has_moved()
+    }
+
     pub(super) fn of(list: Vec<Dependency>) -> Self {
         Self { list, ..Self::default() }
     }

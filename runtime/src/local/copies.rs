@@ -156,7 +156,7 @@ impl Copies {
         if self.idle.is_none() {
             return true;
         }
-        if self.parts.is_only_tier {
+        if self.parts.is_only_tier || label.confirmed().is_some() {
             label.put_off(self.next_due(label.life()));
             return true;
         }
@@ -178,13 +178,22 @@ impl Copies {
 
     /// A copy that has not been evicted, though it may have expired.
     pub(crate) fn find(&self, key: &Key) -> Option<LocalCopy> {
+        self.find_if(key, |label| self.is_trusted(label))
+    }
+
+    /// As `find` for a copy that depends on a database's log, whenever Redis was last heard.
+    pub(crate) fn find_tracked(&self, key: &Key) -> Option<LocalCopy> {
+        self.find_if(key, |label| label.confirmed().is_some() && self.is_current(label))
+    }
+
+    fn find_if(&self, key: &Key, is_wanted: impl Fn(&Label) -> bool) -> Option<LocalCopy> {
         let now = self.parts.clock.now();
         let mut found = None;
         let mut expired = None;
         self.index().find(&key.typed, &mut |label, _, value| {
             if self.end_of(label) <= now {
                 expired = Some(label.ticket);
-            } else if self.is_trusted(label) && self.note_use(label, now) {
+            } else if is_wanted(label) && self.note_use(label, now) {
                 self.note_hit(label);
                 let held = label.held(value());
                 let nodes = label.nodes();

@@ -16,6 +16,8 @@ pub(crate) struct LocalTier {
     stamps: Arc<Stamps>,
     copies: Arc<Copies>,
     keeps_copies: bool,
+    /// Also where every read asks Redis, since a tracked value has no entry there.
+    keeps_tracked: bool,
     filter: Option<Filter>,
 }
 
@@ -27,6 +29,7 @@ impl LocalTier {
         copies: Arc<Copies>,
     ) -> Self {
         let always_asks_redis = space.is_shared() && config.max_staleness.is_zero();
+        let has_room = config.holds_values() && config.capacity > 0;
         let filter = match config.filter {
             Some(filter) if config.enabled => {
                 Some(Filter::new(filter, (lease * 2).max(config.replica_lag)))
@@ -36,7 +39,8 @@ impl LocalTier {
         Self {
             stamps: space.stamps().clone(),
             copies,
-            keeps_copies: config.holds_values() && config.capacity > 0 && !always_asks_redis,
+            keeps_copies: has_room && !always_asks_redis,
+            keeps_tracked: has_room,
             filter,
         }
     }
@@ -71,7 +75,7 @@ impl LocalTier {
 
     /// Keeps a copy, if values are kept and no stamp has moved.
     pub(crate) fn keep(&self, key: &Key, copy: LocalCopy, stamp: KeyStamp) {
-        if self.keeps_copies {
+        if self.keeps_copies || self.keeps_tracked && copy.held.confirmed().is_some() {
             self.copies.keep(key, copy, stamp, &|| {});
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::item::{Found, Item, Phase};
-use super::{Caller, Mode};
+use super::{Caller, Mode, vouch};
 use crate::clock::Tick;
 use crate::dependency::{Frame, Limit, Source, Tokens, Validity, Watchlist, serve_stand_in};
 use crate::flight::NO_WAITER;
@@ -162,6 +162,12 @@ impl Lookup {
             Box::pin(self.catch_up()).await;
             self.look_locally(wanted);
         }
+        if self.core.is_shared()
+            && (self.must_ask_redis() || self.core.config().max_staleness.is_zero())
+            && self.core.local().puts().loads_have_dependencies()
+        {
+            Box::pin(self.look_at_tracked_copies(wanted)).await;
+        }
         if !self.core.shares_values() || !self.core.config().holds_values() {
             return;
         }
@@ -200,6 +206,20 @@ impl Lookup {
         }
     }
 
+    /// In place of `look_locally`, where that takes nothing without Redis's word.
+    async fn look_at_tracked_copies(&mut self, wanted: Wanted) {
+        if wanted == Wanted::Evidence || self.caller.mode == Mode::Blocking {
+            return;
+        }
+        let keys = self.open_places().into_iter().map(|place| (place, &self.items[place].key));
+        for (place, copy) in vouch::tracked_copies(&self.core, keys.collect()).await {
+            for log in copy.held.watchlist.iter().flat_map(|watchlist| watchlist.logs()) {
+                log.catch_up(self.log_needed_from()).await;
+            }
+            self.consider_copy(place, Some(copy), wanted);
+        }
+    }
+
     pub(super) fn look_locally(&mut self, wanted: Wanted) {
         if wanted == Wanted::Evidence || self.must_ask_redis() || !self.core.local().keeps_copies()
         {
@@ -210,29 +230,28 @@ impl Lookup {
             if !item.is_open() {
                 continue;
             }
-            match self.core.local().copies().find(&item.key) {
-                Some(LocalCopy { held, life, fetched, .. }) if self.takes(&held) => {
-                    let is_behind = self.is_behind(&held);
-                    // The log may have brought a write since the copy was found.
-                    if held.watchlist.as_ref().is_some_and(|watchlist| watchlist.has_moved()) {
-                        self.items[place].old = None;
-                        continue;
-                    }
-                    let found = Found { held, life, born: fetched, tier: Tier::Local, is_behind };
-                    self.consider(place, found, wanted);
-                }
-                _ => {
-                    self.items[place].old.take_if(|old| old.tier == Tier::Local);
-                    continue;
-                }
-            }
-            let item = &self.items[place];
-            if wanted == Wanted::NotDue
-                && item.is_open()
-                && self.core.flights().is_loading(&item.key)
-            {
-                self.serve_old(place);
-            }
+            let copy = self.core.local().copies().find(&item.key);
+            self.consider_copy(place, copy, wanted);
+        }
+    }
+
+    fn consider_copy(&mut self, place: usize, copy: Option<LocalCopy>, wanted: Wanted) {
+        let Some(LocalCopy { held, life, fetched, .. }) = copy.filter(|it| self.takes(&it.held))
+        else {
+            self.items[place].old.take_if(|old| old.tier == Tier::Local);
+            return;
+        };
+        let is_behind = self.is_behind(&held);
+        // The log may have brought a write since the copy was found.
+        if held.watchlist.as_ref().is_some_and(|watchlist| watchlist.has_moved()) {
+            self.items[place].old = None;
+            return;
+        }
+        let found = Found { held, life, born: fetched, tier: Tier::Local, is_behind };
+        self.consider(place, found, wanted);
+        let item = &self.items[place];
+        if wanted == Wanted::NotDue && item.is_open() && self.core.flights().is_loading(&item.key) {
+            self.serve_old(place);
         }
     }
 

@@ -12,6 +12,7 @@ mod lookup;
 mod share;
 mod steps;
 mod tracked;
+mod vouch;
 
 pub(crate) use caller::{Caller, Mode};
 pub(crate) use steps::Read;

@@ -1,0 +1,45 @@
+//! Local copies of tracked values, for a read that must ask Redis.
+//!
+//! Redis has no entry for such a value. It does have the marks of hand-written evictions, and so
+//! can tell whether one is still on its way here.
+
+use std::sync::Arc;
+
+use foldhash::HashSet;
+
+use crate::clock::Tick;
+use crate::dependency::{Dependencies, Source, Watchlist};
+use crate::instance::Core;
+use crate::key::Key;
+use crate::local::LocalCopy;
+
+/// The copies of `keys`, by their places. If Redis cannot vouch for all of them, none.
+pub(super) async fn tracked_copies(
+    core: &Core,
+    keys: Vec<(usize, &Key)>,
+) -> Vec<(usize, LocalCopy)> {
+    // Read first: it vouches only for the removals that came before it.
+    let heard = core.engine().liveness.all();
+    let mut since = Tick::NEVER;
+    let mut sources = HashSet::<Source>::default();
+    let mut copies = Vec::new();
+    let mut last_watchlist = None::<Arc<Watchlist>>;
+    for (place, key) in keys {
+        let Some(copy) = core.local().copies().find_tracked(key) else { continue };
+        since = since.min(heard.max(copy.fetched));
+        sources.extend(core.space().sources_of(&key.target));
+        // The rows of a batch share one watchlist.
+        if let Some(watchlist) = &copy.held.watchlist
+            && !last_watchlist
+                .replace(watchlist.clone())
+                .is_some_and(|it| Arc::ptr_eq(&it, watchlist))
+        {
+            sources.extend(watchlist.sources().filter(|it| it.marks_last().is_some()).cloned());
+        }
+        copies.push((place, copy));
+    }
+    if !copies.is_empty() && !Dependencies::are_unwritten(sources, since, core.token_life()).await {
+        copies.clear();
+    }
+    copies
+}

@@ -113,8 +113,33 @@ provide_debezium() {
     touch "$folder/.complete"
 }
 
+# Prepared statements need PgBouncer 1.21, which neither Debian 12 nor conda-forge has. Debian 13's
+# is unpacked with its libraries, by an apt that has lists of its own and installs nothing.
+provide_pgbouncer() {
+  [[ $(pgbouncer --version 2>/dev/null) =~ PgBouncer\ 1\.([0-9]+) ]] && ((BASH_REMATCH[1] >= 21)) && return
+  local folder=$servers/pgbouncer package
+  local libraries=$folder/usr/lib/$(uname -m)-linux-gnu
+  local apt=(apt-get -qq -o "Dir::Etc::sourcelist=$folder/sources.list" -o Dir::Etc::sourceparts=-
+    -o "Dir::State::lists=$folder/lists" -o "Dir::Cache=$folder/cache")
+  PATH=$folder/bin:$PATH
+  [[ ! -e $folder/.complete ]] || return 0
+  echo "tests/run: unpacking Debian 13's pgbouncer in $folder"
+  rm -rf "$folder"
+  mkdir -p "$folder"/{bin,cache,lists/partial}
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian trixie main" \
+    >"$folder/sources.list"
+  "${apt[@]}" update || return
+  (cd "$folder" && "${apt[@]}" download \
+    {pgbouncer,libc6,libcap2,libcares2,libevent-2.1-7t64,libssl3t64,libsystemd0}/trixie) || return
+  for package in "$folder"/*.deb; do dpkg-deb --extract "$package" "$folder" || return; done
+  printf '#!/usr/bin/env bash\nexec %q --library-path %q %q "$@"\n' \
+    "$libraries"/ld-linux*.so.? "$libraries" "$folder/usr/sbin/pgbouncer" >"$folder/bin/pgbouncer"
+  chmod +x "$folder/bin/pgbouncer" && "$folder/bin/pgbouncer" --version >/dev/null && touch "$folder/.complete"
+}
+
 # For `tests/run --long`. Without any of them, it adds to `advice` and fails.
 provide_newer_databases() {
+  provide_pgbouncer || fail "--long needs PgBouncer 1.21 or later on PATH"
   from_conda postgresql-18 postgresql=18 && from_conda mysql-8 mysql-server=8.4 && provide_debezium &&
     return
   advice+=$'\n'"  PostgreSQL 18, MySQL 8.4 and Debezium: install micromamba, pip and a JDK of 17 or later"

@@ -79,6 +79,11 @@ impl Postgres {
         command
     }
 
+    /// A further program that refuses to run as root.
+    pub(crate) fn program(&self, name: &str) -> Command {
+        Self::command(name, self.as_nobody)
+    }
+
     fn launch(
         port: u16,
         folder: &TempDir,
@@ -122,6 +127,27 @@ impl Postgres {
         sqlx::raw_sql(create).execute(&mut admin).await.expect("a new database");
         _ = admin.close().await;
         self.url(&name)
+    }
+
+    /// Suspends all of its processes while `meanwhile` runs.
+    pub async fn frozen(&self, meanwhile: impl Future<Output = ()>) {
+        /// Also after a panic, since a suspended server cannot be stopped.
+        struct Thaw(Vec<u32>);
+        impl Drop for Thaw {
+            fn drop(&mut self) {
+                self.0.iter().for_each(|id| _ = process::kill(*id, "CONT").output());
+            }
+        }
+
+        let server = self.process.as_ref().expect("it runs");
+        server.signal("STOP");
+        let mut all = Thaw(vec![server.id()]);
+        let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", server.id()));
+        for id in children.expect("Linux lists them").split_whitespace().flat_map(str::parse) {
+            all.0.push(id);
+            _ = process::kill(id, "STOP").output();
+        }
+        meanwhile.await;
     }
 
     /// Stops it without a clean shutdown. The port stays reserved.

@@ -10,6 +10,7 @@ mod deployment;
 mod logs;
 #[cfg(doctest)]
 mod manual;
+mod pgbouncer;
 pub mod process;
 mod proxy;
 pub mod race;
@@ -23,6 +24,7 @@ pub use certificates::Certificates;
 pub use database::{MariaDb, Postgres, SqliteFile};
 pub use deployment::{Deployment, DeploymentBuilder, Endpoint, SERVICE, Topology};
 pub use logs::Logs;
+pub use pgbouncer::PgBouncer;
 pub use proxy::{Links, Proxy};
 pub use redis_server::{Binary, Redis, RedisBuilder};
 pub use resp::Request;

@@ -1,14 +1,13 @@
 //! Tracked loads beside the rest of the library.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use aftercommit::tracking::TrackedPool;
 use aftercommit::{Cache, CacheManager, Tag, cacheable, depends_on, untracked};
-use aftercommit_tests::{Postgres, Redis, eventually};
+use aftercommit_tests::{Postgres, Redis};
 use sqlx::PgPool;
 
-use crate::support::{App, BLOG, database, execute, query};
+use crate::support::{App, BLOG, database, execute, manager_on, query};
 
 static NAMES: Cache<i32, String> = Cache::new("names");
 static BYLINES: Cache<i32, String> = Cache::new("bylines");
@@ -39,7 +38,16 @@ async fn names(db: &TrackedPool, ids: Vec<i32>) -> sqlx::Result<HashMap<i32, Str
 
 #[tokio::test]
 async fn nested_calls_and_batches_inherit_the_rows() {
-    let app = App::new(BLOG).await;
+    nest_and_batch(App::new(BLOG).await).await;
+}
+
+#[tokio::test]
+async fn with_redis_too() {
+    let (redis, url) = (Redis::start(), database(Postgres::shared(), BLOG).await);
+    nest_and_batch(App::with(&url, manager_on(&redis.url()).await, |cache| cache).await).await;
+}
+
+async fn nest_and_batch(app: App) {
     let steps = async {
         name(&app.db, 1).await.unwrap();
         assert_eq!(byline(&app.db, 1).await.unwrap(), "by ann");
@@ -98,28 +106,6 @@ async fn in_untracked_the_user_names_the_dependencies() {
     assert!(app.cache.get("key").await.is_some());
     tag.evict(&1).await;
     assert_eq!(app.cache.get("key").await, None);
-}
-
-#[tokio::test]
-async fn with_redis_each_instance_keeps_its_own_values_and_keys_can_still_be_evicted() {
-    let redis = Redis::start();
-    let url = database(Postgres::shared(), BLOG).await;
-    let instance = async || {
-        let builder = CacheManager::builder().redis(redis.url()).timeout(Duration::from_secs(20));
-        App::with(&url, builder.build().await.unwrap(), |cache| cache).await
-    };
-    let (one, other) = (instance().await, instance().await);
-    let ann = query(NAME).int(1);
-    one.fill(&ann).await;
-    other.fill(&ann).await;
-    assert!(one.hits(&ann).await);
-
-    one.follows(&ann, "UPDATE users SET name = 'Ann' WHERE id = 1").await;
-    eventually("the other sees it", async || other.try_read(&ann).await.unwrap().0 == ["Ann"])
-        .await;
-    other.fill(&ann).await;
-    one.cache.evict(&format!("{ann:?}")).await;
-    eventually("the other drops it", async || !other.hits(&ann).await).await;
 }
 
 #[tokio::test]

@@ -6,29 +6,29 @@ use aftercommit::begin;
 use futures_util::{StreamExt, stream};
 use sqlx::{AssertSqlSafe, PgExecutor};
 
-use crate::generate::Generator;
+use crate::generate::{Generator, LATER_COLUMN};
 use crate::support::App;
 
-const QUERIES: usize = 60;
-
-/// Returns how many of its `rounds` times `QUERIES` reads were hits.
-async fn run(seed: u64, rounds: usize) -> usize {
+/// Returns how many reads it made, and how many of them were hits.
+async fn run(seed: u64, rounds: usize) -> (usize, usize) {
     let mut random = Generator::new(seed);
     let schema = random.schema();
     println!("seed {seed}: {schema}");
     let app = App::new(&schema).await;
+    app.write(LATER_COLUMN).await;
     for _ in 0..40 {
         attempt(&app.db, random.insert()).await;
     }
     if random.chance(0.5) {
         app.write("ANALYZE t0, t1, t2").await;
     }
-    let queries: Vec<_> = (0..QUERIES).map(|_| random.query()).collect();
+    let queries = random.queries();
     let mut hits = 0;
     for _ in 0..rounds {
         write(&app, &mut random).await;
         for query in &queries {
-            let (rows, is_hit) = app.try_read(query).await.unwrap();
+            let (rows, is_hit) =
+                app.try_read(query).await.unwrap_or_else(|it| panic!("{query:?}: {it}"));
             assert_eq!(rows, query.run(&app.plain).await.unwrap(), "seed {seed}: {query:?}");
             hits += usize::from(is_hit);
         }
@@ -36,25 +36,31 @@ async fn run(seed: u64, rounds: usize) -> usize {
     let report = app.db.report();
     assert!(report.statements.iter().all(|it| it.not_stored.is_none()), "{report}");
     app.db.close().await;
-    hits
+    (rounds * queries.len(), hits)
 }
 
-/// A write that fails is one more thing that must leave the cache right.
-async fn attempt(db: impl PgExecutor<'_>, sql: String) -> bool {
-    let is_done = db.execute(AssertSqlSafe(&*sql)).await.is_ok();
-    println!("{sql}{}", if is_done { "" } else { " failed" });
-    is_done
+/// Returns how many rows it wrote. A write that fails is one more thing that must leave the cache
+/// right.
+async fn attempt(db: impl PgExecutor<'_>, sql: String) -> Option<u64> {
+    let rows = db.execute(AssertSqlSafe(&*sql)).await.ok().map(|done| done.rows_affected());
+    println!("{sql}: {rows:?}");
+    rows
 }
 
 async fn write(app: &App, random: &mut Generator) {
-    if random.chance(0.8) {
-        attempt(&app.db, random.write()).await;
+    if random.chance(0.9) {
+        // A round of reads is wasted on a write that changed nothing.
+        for _ in 0..10 {
+            if attempt(&app.db, random.write()).await > Some(0) {
+                break;
+            }
+        }
         return;
     }
     let mut tx = app.db.begin().await.unwrap();
     for _ in 0..3 {
         let mut savepoint = begin(&mut tx).await.unwrap();
-        let is_done = attempt(&mut *savepoint, random.write()).await;
+        let is_done = attempt(&mut *savepoint, random.write()).await.is_some();
         match is_done && random.chance(0.7) {
             true => savepoint.commit().await.unwrap(),
             false => savepoint.rollback().await.unwrap(),
@@ -63,26 +69,27 @@ async fn write(app: &App, random: &mut Generator) {
     tx.commit().await.unwrap();
 }
 
-/// `AFTERCOMMIT_TEST_SEEDS`, such as `7..8`, takes the place of `seeds`.
-async fn run_all(mut seeds: Range<u64>, rounds: usize) {
+/// `AFTERCOMMIT_TEST_SEEDS`, such as `7..8`, takes the place of `seeds`. Returns the number of reads.
+async fn run_all(mut seeds: Range<u64>, rounds: usize) -> usize {
     if let Ok(chosen) = std::env::var("AFTERCOMMIT_TEST_SEEDS") {
         let (first, end) = chosen.split_once("..").expect("a range");
         seeds = first.parse().unwrap()..end.parse().unwrap();
     }
     let runs = stream::iter(seeds).map(|seed| run(seed, rounds)).buffer_unordered(4);
-    let hits: Vec<usize> = runs.collect().await;
-    let (reads, hits) = (hits.len() * rounds * QUERIES, hits.iter().sum::<usize>());
+    let counts: Vec<_> = runs.collect().await;
+    let (reads, hits) = counts.iter().fold((0, 0), |all, one| (all.0 + one.0, all.1 + one.1));
     println!("{reads} reads, {hits} hits, none stale");
     assert!(hits * 2 > reads, "only {hits} of {reads} reads were hits");
+    reads
 }
 
 #[tokio::test]
 async fn no_read_is_stale() {
-    run_all(0..4, 40).await;
+    run_all(0..4, 80).await;
 }
 
-#[cfg(feature = "long")]
 #[tokio::test]
+#[cfg_attr(not(feature = "long"), ignore = "takes minutes, so it needs --long")]
 async fn none_of_a_million_reads_is_stale() {
-    run_all(100..267, 100).await;
+    assert!(run_all(100..166, 250).await >= 1_000_000);
 }

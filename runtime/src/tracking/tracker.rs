@@ -230,6 +230,7 @@ impl Tracker {
     pub(super) async fn reset(&self, server: &str, reason: &str) {
         // The plans go first. A load that still gets an old one has then begun before the clear.
         self.begin_on(server);
+        *self.settings.lock() = None;
         self.end_all_values(reason).await;
     }
 

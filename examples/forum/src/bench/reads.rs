@@ -1,12 +1,13 @@
-//! The cost of a hit, of a miss, and of many tables and statements.
+//! The cost of a hit and of a miss.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use aftercommit::tracking::TrackedPool;
 use aftercommit::{Cache, cacheable};
-use sqlx::{AssertSqlSafe, PgPool};
+use sqlx::PgPool;
 
+use super::wire::Wire;
 use crate::service::{POST_COUNTS, post_count};
 
 static PLAIN_COUNTS: Cache<i32, i64> = Cache::new("plain_counts");
@@ -51,42 +52,30 @@ pub async fn hits_and_misses(db: &TrackedPool) -> sqlx::Result<()> {
     Ok(())
 }
 
-pub async fn many_tables(db: &TrackedPool) -> anyhow::Result<()> {
-    static ANSWERS: Cache<String, i64> = Cache::new("answers");
-    let pool = db.pool();
-    let mut made = 0;
-    for tables in [50, 500] {
-        for table in made..tables {
-            let sql = format!(
-                "CREATE TABLE t{table} (id int PRIMARY KEY, a int, b text); SELECT aftercommit.track('t{table}')"
-            );
-            sqlx::raw_sql(AssertSqlSafe(sql)).execute(pool).await?;
-        }
-        made = tables;
-
-        let began = Instant::now();
-        let instance = TrackedPool::start(pool.clone()).await?;
-        let start_up = began.elapsed();
-        let began = Instant::now();
-        for number in 0..tables * 10 {
-            let sql = format!("SELECT count(*) + {number} FROM t{} WHERE id = $1", number % tables);
-            let load = async || {
-                sqlx::query_scalar::<_, i64>(AssertSqlSafe(&*sql))
-                    .bind(1)
-                    .fetch_one(&instance)
-                    .await
-            };
-            ANSWERS.get_or_load(&sql, load).await?;
-        }
-        let first_use = began.elapsed() / (tables * 10);
-        let began = Instant::now();
-        sqlx::raw_sql("SELECT aftercommit.schema_hash()").execute(pool).await?;
-        println!(
-            "{tables} tables, {} statements: start-up {start_up:.0?}, a first use {first_use:.1?}, \
-             a check of the schema {:.0?}",
-            tables * 10,
-            began.elapsed()
-        );
+/// How many a miss takes, after the statement's first use.
+async fn round_trips_of(
+    wire: &Wire,
+    call: impl AsyncFn(i32) -> sqlx::Result<i64>,
+) -> sqlx::Result<f64> {
+    const MISSES: i32 = 200;
+    call(-1).await?;
+    wire.take_counts();
+    for user in 0..MISSES {
+        call(user).await?;
     }
+    Ok(f64::from(wire.take_counts()[0]) / f64::from(MISSES))
+}
+
+pub async fn round_trips(db: &TrackedPool) -> sqlx::Result<()> {
+    POST_COUNTS.clear().await;
+    PLAIN_COUNTS.clear().await;
+    let wire = Wire::open(db.pool()).await?;
+    let instance = TrackedPool::start(wire.pool.clone()).await?;
+    let tracked = round_trips_of(&wire, async |user| post_count(&instance, user).await).await?;
+    let plain = round_trips_of(&wire, async |user| plain_count(&wire.pool, user).await).await?;
+    println!(
+        "round trips of a miss, with the pool's own ping: tracked {tracked:.1}, plain {plain:.1}"
+    );
+    instance.close().await;
     Ok(())
 }

@@ -60,19 +60,22 @@ pub async fn single_rows(db: &TrackedPool) -> sqlx::Result<()> {
     Ok(())
 }
 
-pub async fn a_million_rows(db: &TrackedPool) -> sqlx::Result<()> {
-    make_tables(db.pool(), 1_000_000).await?;
-    let mut seconds = [0.0; 2];
-    for (table, seconds) in ["tracked", "plain"].iter().zip(&mut seconds) {
-        let began = Instant::now();
-        let sql = AssertSqlSafe(format!("UPDATE {table} SET views = views + 1"));
-        sqlx::raw_sql(sql).execute(db.pool()).await?;
-        *seconds = began.elapsed().as_secs_f64();
+/// The best of some `rounds`. The triggers take longest for each row at 1,000 of them.
+pub async fn many_rows(db: &TrackedPool, rows: u32, rounds: u32) -> sqlx::Result<()> {
+    make_tables(db.pool(), rows).await?;
+    let mut best = [Duration::MAX; 2];
+    for _ in 0..rounds {
+        for (table, best) in ["tracked", "plain"].iter().zip(&mut best) {
+            let began = Instant::now();
+            let sql = AssertSqlSafe(format!("UPDATE {table} SET views = views + 1"));
+            sqlx::raw_sql(sql).execute(db.pool()).await?;
+            *best = began.elapsed().min(*best);
+        }
     }
-    let [tracked, plain] = seconds;
+    let [tracked, plain] = best;
     println!(
-        "an UPDATE of a million rows: tracked {tracked:.1}s, plain {plain:.1}s ({:.2}x)",
-        tracked / plain
+        "an UPDATE of {rows} rows: tracked {tracked:.1?}, plain {plain:.1?} ({:.2}x)",
+        tracked.div_duration_f64(plain)
     );
     sqlx::raw_sql("DROP TABLE tracked, plain").execute(db.pool()).await?;
     Ok(())

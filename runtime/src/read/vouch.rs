@@ -5,10 +5,8 @@
 
 use std::sync::Arc;
 
-use foldhash::HashSet;
-
 use crate::clock::Tick;
-use crate::dependency::{Dependencies, Source, Watchlist};
+use crate::dependency::{Dependencies, Watchlist};
 use crate::instance::Core;
 use crate::key::Key;
 use crate::local::LocalCopy;
@@ -21,7 +19,7 @@ pub(super) async fn tracked_copies(
     // Read first: it vouches only for the removals that came before it.
     let heard = core.engine().liveness.all();
     let mut since = Tick::NEVER;
-    let mut sources = HashSet::<Source>::default();
+    let mut sources = Vec::new();
     let mut copies = Vec::new();
     let mut last_watchlist = None::<Arc<Watchlist>>;
     for (place, key) in keys {

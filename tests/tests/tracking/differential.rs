@@ -91,5 +91,5 @@ async fn no_read_is_stale() {
 #[tokio::test]
 #[cfg_attr(not(feature = "long"), ignore = "takes minutes, so it needs --long")]
 async fn none_of_a_million_reads_is_stale() {
-    assert!(run_all(100..166, 250).await >= 1_000_000);
+    assert!(run_all(100..163, 250).await >= 1_000_000);
 }

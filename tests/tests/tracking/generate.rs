@@ -76,6 +76,9 @@ const QUERIES: &[&str] = &[
     "SELECT y FROM (SELECT {P} UNION ALL SELECT z.a FROM {R} z WHERE {Z}) u(k), LATERAL (SELECT * FROM {R} y WHERE y.id = k OFFSET 0) y",
     "SELECT y FROM {R} y WHERE y.id IN (SELECT {?} UNION SELECT z.a FROM {R} z WHERE {Z})",
     "SELECT y FROM {R} x, LATERAL (SELECT x.a UNION ALL SELECT x.id + 1) u(k) JOIN {R} y ON y.id = k WHERE {X}",
+    "SELECT x.id, (SELECT y FROM t0 y WHERE y.id = x.id) FROM t1 x WHERE x.id IN (1, 5, 6)",
+    "SELECT k FROM (SELECT id FROM words WHERE id = 0 UNION ALL SELECT id FROM t1 WHERE id IN (5, 6)) u(k) \
+     WHERE (SELECT n FROM t0 y WHERE y.id = k) > 0",
     // Columns that are used and not named.
     "SELECT to_jsonb(x) FROM {R} x",
     "SELECT to_jsonb(j) FROM (t0 JOIN (SELECT id AS k FROM {R} y) y ON k = id) j",

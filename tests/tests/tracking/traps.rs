@@ -70,6 +70,28 @@ async fn nor_by_a_first_branch_that_is_an_argument_a_constant_or_an_outer_column
     }
 }
 
+/// The branches share one subplan, which a plan prints with the arguments of the first.
+#[tokio::test]
+async fn nor_is_a_subquery_that_runs_for_each_branch_or_partition() {
+    let app = App::new(&format!(
+        "{BLOG}; CREATE TABLE p (id int PRIMARY KEY) PARTITION BY LIST (id); \
+         CREATE TABLE one PARTITION OF p FOR VALUES IN (1); CREATE TABLE two PARTITION OF p FOR VALUES IN (2); \
+         INSERT INTO p VALUES (1), (2)"
+    ))
+    .await;
+    let is_even = "(SELECT length(bio) FROM users WHERE id = k) % 2 = 0";
+    let second = "SELECT author FROM articles WHERE slug = 'two'";
+    for read in [
+        query("SELECT (SELECT bio FROM users u WHERE u.id = p.id) FROM p WHERE id IN (1, 2)"),
+        query(&format!("SELECT k FROM (SELECT $1 UNION ALL {second}) s(k) WHERE {is_even}")).int(1),
+        query(&format!(
+            "SELECT k FROM (SELECT id FROM comments WHERE id = 1 UNION ALL {second}) s(k) WHERE {is_even}"
+        )),
+    ] {
+        app.follows(&read, "UPDATE users SET bio = bio || '.' WHERE id = 2").await;
+    }
+}
+
 #[tokio::test]
 async fn a_row_that_merge_moves_to_another_partition_is_seen() {
     let app = App::new(

@@ -73,7 +73,7 @@ impl<'a> Narrower<'a> {
     /// Gives each scan's narrowing, and the sets of values that those refer to.
     pub(super) fn narrow(&self) -> (Vec<Option<Narrowing<'a>>>, Vec<ValueSet>) {
         let mut candidates = Vec::new();
-        for (place, scan) in self.scans.iter().enumerate() {
+        for (place, scan) in self.scans.iter().enumerate().filter(|(_, it)| !it.scan.is_shared) {
             for Equality { left, right, is_any } in &scan.scan.equalities {
                 candidates.extend(self.candidate(place, left, right, *is_any));
                 if !is_any {

@@ -209,6 +209,9 @@ fn report_on(scan: &TableScan, narrowing: Option<Narrowing>, scans: &[TableScan]
     let unfollowed = compared.iter().find(|column| scan.layout.seed_of(column).is_none());
     let reason = match (unfollowed, compared.first()) {
         _ if scan.is_renamed => "its alias renames its columns".into(),
+        _ if scan.scan.is_shared => {
+            "its subquery runs for each partition, or each branch of a union".into()
+        }
         (Some(column), _) => format!(
             "{} is not followed; {}run `SELECT aftercommit.track('{}')`",
             quoted(&column.name),

@@ -50,6 +50,10 @@ pub(super) struct Scan {
     pub(super) equalities: Vec<Equality>,
     /// The scans that can name its columns: those inside the nearest union around it.
     pub(super) visible_to: Option<Range<usize>>,
+    is_in_subplan: bool,
+    /// It is in a subplan inside a union. All branches may run that one subplan, and its conditions
+    /// are printed with the arguments of the first.
+    pub(super) is_shared: bool,
 }
 
 #[derive(Default)]
@@ -83,11 +87,15 @@ impl Plan {
         let first = self.scans.len();
         let (mut outer, mut inner) = (Vec::new(), Vec::new());
         for child in node["Plans"].as_array().into_iter().flatten() {
+            let first_of_child = self.scans.len();
             let passed_on = self.visit(child);
             match child["Parent Relationship"].as_str() {
                 Some("Outer") => outer = passed_on,
                 Some("Inner") => inner = passed_on,
-                Some("SubPlan") => self.has_subplan = true,
+                Some("SubPlan") => {
+                    self.has_subplan = true;
+                    self.scans[first_of_child..].iter_mut().for_each(|it| it.is_in_subplan = true);
+                }
                 _ => {}
             }
         }
@@ -100,6 +108,8 @@ impl Plan {
                 alias: text("Alias").into(),
                 equalities: conditions.iter().flat_map(|key| equalities(text(key))).collect(),
                 visible_to: None,
+                is_in_subplan: false,
+                is_shared: false,
             });
             return vec![self.scans.len() - 1];
         }
@@ -107,6 +117,7 @@ impl Plan {
             let inside = first..self.scans.len();
             for scan in &mut self.scans[first..] {
                 scan.visible_to.get_or_insert(inside.clone());
+                scan.is_shared |= scan.is_in_subplan;
             }
         }
         match kind {

@@ -211,7 +211,12 @@ impl Lookup {
         if wanted == Wanted::Evidence || self.caller.mode == Mode::Blocking {
             return;
         }
-        let keys = self.open_places().into_iter().map(|place| (place, &self.items[place].key));
+        let places = self.open_places();
+        for place in &places {
+            // One that an earlier look found may have been evicted since.
+            self.items[*place].old.take_if(|old| old.tier == Tier::Local);
+        }
+        let keys = places.into_iter().map(|place| (place, &self.items[place].key));
         for (place, copy) in vouch::tracked_copies(&self.core, keys.collect()).await {
             for log in copy.held.watchlist.iter().flat_map(|watchlist| watchlist.logs()) {
                 log.catch_up(self.log_needed_from()).await;

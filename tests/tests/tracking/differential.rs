@@ -23,13 +23,13 @@ async fn run(seed: u64, rounds: usize) -> (usize, usize) {
         app.write("ANALYZE t0, t1, t2").await;
     }
     let queries = random.queries();
-    let mut hits = 0;
+    let (mut truth, mut hits) = (app.plain.acquire().await.unwrap(), 0);
     for _ in 0..rounds {
         write(&app, &mut random).await;
         for query in &queries {
             let (rows, is_hit) =
                 app.try_read(query).await.unwrap_or_else(|it| panic!("{query:?}: {it}"));
-            assert_eq!(rows, query.run(&app.plain).await.unwrap(), "seed {seed}: {query:?}");
+            assert_eq!(rows, query.run(&mut *truth).await.unwrap(), "seed {seed}: {query:?}");
             hits += usize::from(is_hit);
         }
     }

@@ -117,17 +117,20 @@ provide_debezium() {
 # is unpacked with its libraries, by an apt that has lists of its own and installs nothing.
 provide_pgbouncer() {
   [[ $(pgbouncer --version 2>/dev/null) =~ PgBouncer\ 1\.([0-9]+) ]] && ((BASH_REMATCH[1] >= 21)) && return
-  local folder=$servers/pgbouncer package
+  local folder=$servers/pgbouncer package mirror
   local libraries=$folder/usr/lib/$(uname -m)-linux-gnu
   local apt=(apt-get -qq -o "Dir::Etc::sourcelist=$folder/sources.list" -o Dir::Etc::sourceparts=-
+    -o APT::Sandbox::User="$(id -un)"
     -o "Dir::State::lists=$folder/lists" -o "Dir::Cache=$folder/cache")
   PATH=$folder/bin:$PATH
   [[ ! -e $folder/.complete ]] || return 0
   echo "tests/run: unpacking Debian 13's pgbouncer in $folder"
   rm -rf "$folder"
   mkdir -p "$folder"/{bin,cache,lists/partial}
-  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian trixie main" \
-    >"$folder/sources.list"
+  apt-get update -qq 2>/dev/null
+  # shellcheck disable=SC2016 # apt expands these.
+  mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$folder/sources.list"
   "${apt[@]}" update || return
   (cd "$folder" && "${apt[@]}" download \
     {pgbouncer,libc6,libcap2,libcares2,libevent-2.1-7t64,libssl3t64,libsystemd0}/trixie) || return

@@ -44,7 +44,7 @@ static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
 });
 
 /// Fails in a child that was forked after the thread had started. It takes a system call, so a
-/// local hit must not ask.
+/// hit must not ask.
 ///
 /// A new thread would not save the child: it has its parent's sockets, its random numbers, from
 /// which leases are made, and any lock that was held at the fork.

@@ -110,13 +110,17 @@ impl<K: AnyKey, V: AnyValue> Bound<K, V> {
     }
 
     pub(crate) fn key(&self, key: K) -> Key {
+        let key = self.key_to_read(key);
+        self.core.compare_spelling(&key);
+        key
+    }
+
+    /// As `key`. A read compares the spelling only if it loads, which spares a hit that work.
+    pub(crate) fn key_to_read(&self, key: K) -> Key {
         match self.namer {
             Some(namer) if self.core.is_shared() => {
                 let (target, usable) = self.core.name_key(&|name| namer(&key, name));
-                let key =
-                    Key { target, fingerprint: fingerprint(&key), typed: Arc::new(key), usable };
-                self.core.compare_spelling(&key);
-                key
+                Key { target, fingerprint: fingerprint(&key), typed: Arc::new(key), usable }
             }
             _ => Key {
                 target: Target::unnamed(&key),

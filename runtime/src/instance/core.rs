@@ -229,7 +229,7 @@ impl Core {
     }
 
     pub(crate) fn compare_spelling(&self, key: &Key) {
-        if self.spellings.has_another(key, self.typed()) {
+        if self.is_shared() && self.spellings.has_another(key, self.typed()) {
             self.warn_of_two_spellings();
         }
     }

@@ -358,7 +358,7 @@ impl Copies {
     pub(crate) fn sweep(&self) {
         let mut swept = self.swept.lock();
         swept.peak = swept.peak.max(self.len());
-        if swept.peak == 0 {
+        if swept.peak == 0 && !self.residents.has_removed() {
             return;
         }
         self.dismiss(self.residents.expire());

@@ -135,6 +135,9 @@ struct Inner {
     window_room: u64,
     window: Mutex<Window>,
     dismissed: Arc<Mutex<Vec<Dismissal>>>,
+    /// Copies that have gone, which moka is told of when it needs their room, or by the next
+    /// sweep. Telling it takes longer than all the rest of an eviction.
+    removed: Mutex<Vec<Ticket>>,
     /// The weight that moka has been given since it last made room.
     unsettled: AtomicU64,
     /// Whether it has ever been half full. Until then moka counts no uses.
@@ -177,6 +180,7 @@ impl Residents {
             window_room,
             window: Mutex::default(),
             dismissed,
+            removed: Mutex::default(),
             unsettled: AtomicU64::new(0),
             is_filling: AtomicBool::new(false),
             stored_in_period: AtomicU64::new(0),
@@ -227,11 +231,15 @@ impl Residents {
     /// the new copies that they were on. Settling for every copy would fragment the heap.
     fn hand_to_moka(&self, ticket: Ticket, stay: Stay) {
         let Inner { moka, unsettled, is_filling, .. } = &*self.inner;
-        moka.insert(ticket, stay);
         let weight = u64::from(stay.weight);
         let waiting = unsettled.fetch_add(weight, Relaxed) + weight;
         let room = self.inner.capacity - self.inner.window_room;
-        if moka.weighted_size() + waiting >= room || waiting > room / SETTLINGS {
+        let is_full = moka.weighted_size() + waiting >= room;
+        if is_full {
+            self.report_removed();
+        }
+        moka.insert(ticket, stay);
+        if is_full || waiting > room / SETTLINGS {
             unsettled.store(0, Relaxed);
             moka.run_pending_tasks();
             is_filling.fetch_or(moka.weighted_size() >= room / 2, Relaxed);
@@ -252,12 +260,24 @@ impl Residents {
 
     pub(super) fn remove(&self, ticket: Ticket) {
         if self.inner.window.lock().remove(ticket).is_none() {
+            self.inner.removed.lock().push(ticket);
+        }
+    }
+
+    pub(super) fn has_removed(&self) -> bool {
+        !self.inner.removed.lock().is_empty()
+    }
+
+    fn report_removed(&self) {
+        let removed = std::mem::take(&mut *self.inner.removed.lock());
+        for ticket in removed {
             self.inner.moka.invalidate(&ticket);
         }
     }
 
     /// Returns the copies that have expired, and any others that have to go.
     pub(super) fn expire(&self) -> Vec<Dismissal> {
+        self.report_removed();
         self.inner.moka.run_pending_tasks();
         let mut dismissed = std::mem::take(&mut *self.inner.dismissed.lock());
         let now = Tick::now();

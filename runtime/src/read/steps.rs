@@ -45,7 +45,6 @@ impl Read {
         keys: impl IntoIterator<Item = Key>,
         caller: Caller,
     ) -> Self {
-        assert_same_process();
         let ticket = core.flights().ticket();
         Self {
             lookup: Lookup::new(core, keys, caller),
@@ -109,6 +108,7 @@ impl Read {
 
     /// Waits for those who are loading the open keys, here or elsewhere, or takes their leases.
     async fn contend(&mut self) -> Option<Hold> {
+        assert_same_process();
         let lookup = &mut self.lookup;
         let mut patience = Patience::new(lookup, lookup.caller.mode != Mode::Blocking);
         share::heed_setbacks(lookup, &mut patience);
@@ -133,6 +133,9 @@ impl Read {
 
     fn start_load(&mut self, hold: Option<Hold>) {
         let Lookup { core, parent, .. } = &self.lookup;
+        for item in self.lookup.missing() {
+            core.compare_spelling(&item.key);
+        }
         let making = |item: &Item| (core.identity(), Some(item.key.target.id));
         let making: Vec<_> = self.lookup.missing().map(making).collect();
         let outcome = tracing::field::Empty;

@@ -205,6 +205,32 @@ async fn a_role_that_may_not_call_set_config_still_writes() {
     app.follows(&query("SELECT bio FROM users WHERE id = 1"), "UPDATE users SET bio = '.'").await;
 }
 
+#[tokio::test]
+async fn a_reset_of_the_settings_in_a_large_write_hides_no_row() {
+    let app = App::new(
+        "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT generate_series(1, 3000), 0;
+         CREATE FUNCTION reset() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RESET ALL; RETURN NULL; END';
+         CREATE TRIGGER a AFTER UPDATE ON t FOR EACH ROW EXECUTE FUNCTION reset()",
+    )
+    .await;
+    app.follows(&query("SELECT n FROM t WHERE id = 3000"), "UPDATE t SET n = 1").await;
+}
+
+#[tokio::test]
+async fn writes_go_on_when_the_role_that_tracked_a_table_loses_its_rights() {
+    let app = App::new(BLOG).await;
+    let admin = connect(&as_role(&app.url, "postgres")).await;
+    let sql = "DO $$ DECLARE installer regrole := (SELECT relowner FROM pg_class WHERE relname = 'users'); BEGIN
+        EXECUTE format('CREATE ROLE former_member IN ROLE %s', installer);
+        SET LOCAL ROLE former_member;
+        PERFORM aftercommit.untrack('users'), aftercommit.track('users');
+        RESET ROLE;
+        EXECUTE format('REVOKE %s FROM former_member', installer);
+    END $$";
+    execute(&admin, sql).await;
+    app.write("UPDATE users SET bio = '.'").await;
+}
+
 /// A session compiles a trigger's function once, and `ALTER TABLE` does not make it do so again.
 #[tokio::test]
 async fn a_session_from_before_a_change_of_collation_or_type_is_followed() {

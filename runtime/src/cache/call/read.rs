@@ -81,7 +81,7 @@ where
     {
         return Probe::Hit(hit);
     }
-    let read = read_of(&bound.core, bound.key(key.to_key()), reader, R::absent().is_some());
+    let read = read_of(&bound.core, bound.key_to_read(key.to_key()), reader, R::absent().is_some());
     Probe::Miss(Miss(read, PhantomData))
 }
 

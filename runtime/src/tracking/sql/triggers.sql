@@ -122,7 +122,8 @@ BEGIN
                 RETURN NULL;
             END IF;
         END IF;
-        IF counted <= 1000 THEN
+        -- Without a count, it may have been reset after rows were left out.
+        IF counted BETWEEN 1 AND 1000 THEN
             IF TG_OP = 'UPDATE' THEN
                 changed := array_remove(ARRAY[%1$s::bigint + 2%2$s%3$s%4$s], NULL);
             ELSIF TG_OP = 'INSERT' THEN
@@ -176,6 +177,7 @@ END$body$,
         layout jsonb := aftercommit.layout(relation);
         id bigint := layout -> 'table';
         logger text := format('aftercommit.%I()', 'log_' || id);
+        installer regrole := (SELECT relowner FROM pg_class WHERE oid = 'aftercommit.log'::regclass);
         member record;
         was_tracked boolean := EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (members) AND tgname = 'aftercommit_truncate');
     BEGIN
@@ -185,8 +187,8 @@ END$body$,
         ) THEN
             RAISE '% cannot be tracked: it and its partitions must be ordinary tables of the application', relation;
         END IF;
-        -- The triggers run with the rights of whoever made them.
-        IF NOT pg_has_role((SELECT relowner FROM pg_class WHERE oid = 'aftercommit.log'::regclass), 'USAGE') THEN
+        -- The triggers run with the installer's rights.
+        IF NOT pg_has_role(installer::oid, 'USAGE') THEN
             RAISE '% cannot be tracked by this role: use the one that installed the schema aftercommit, or a member of it', relation;
         END IF;
         IF aftercommit.logger(relation) = to_regprocedure(logger) AND obj_description(to_regprocedure(logger), 'pg_proc') IS NOT NULL THEN
@@ -195,6 +197,7 @@ END$body$,
 
         EXECUTE format('CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER '
             'SET search_path = pg_catalog, pg_temp AS %L', logger, aftercommit.logger_body(id, layout));
+        EXECUTE format('ALTER FUNCTION %s OWNER TO %s', logger, installer);
         EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', logger);
         EXECUTE format('COMMENT ON FUNCTION %s IS %L', logger, layout);
         FOR member IN SELECT oid::regclass AS name, relkind FROM pg_class WHERE oid = ANY (members) ORDER BY oid LOOP

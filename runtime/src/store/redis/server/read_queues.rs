@@ -20,7 +20,7 @@ use super::command_connection::CommandConnection;
 use super::dialer::Dialer;
 use super::fetches::Fetches;
 use super::read_queue::{Fetched, LoneRead, ReadQueue, Request};
-use crate::background::{sleep, within};
+use crate::background::{assert_same_process, sleep, within};
 use crate::clock::Tick;
 use crate::key::Target;
 use crate::store::redis::connect::Failure;
@@ -136,6 +136,7 @@ impl ReadQueues {
         let (caller, fetched) = oneshot::channel();
         let lone = self.offer_to_own_queue(Request { targets, asking, caller });
         let lone = lone.unwrap_or_else(|request| {
+            assert_same_process();
             self.main.take_over([request]);
             None
         });

@@ -21,7 +21,7 @@ use crate::clock::Tick;
 use crate::config::{Config, Policy};
 
 const WIDEST_WINDOW: u64 = 1024;
-/// In a cache that is filling up, each copy reports this many hits in a period. A period lasts
+/// In a cache that is nearly full, each copy reports this many hits in a period. A period lasts
 /// until a sixteenth of the capacity has been stored, so hits alone soon report nothing.
 const REPORTS: u16 = 3;
 const PERIODS: u64 = 16;
@@ -140,8 +140,8 @@ struct Inner {
     removed: Mutex<Vec<Ticket>>,
     /// The weight that moka has been given since it last made room.
     unsettled: AtomicU64,
-    /// Whether it has ever been half full. Until then moka counts no uses.
-    is_filling: AtomicBool,
+    /// Whether it is nearly full. Otherwise no copy has to go, and uses are not worth counting.
+    is_crowded: AtomicBool,
     stored_in_period: AtomicU64,
 }
 
@@ -182,7 +182,7 @@ impl Residents {
             dismissed,
             removed: Mutex::default(),
             unsettled: AtomicU64::new(0),
-            is_filling: AtomicBool::new(false),
+            is_crowded: AtomicBool::new(false),
             stored_in_period: AtomicU64::new(0),
         };
         Self { report_until: AtomicU16::new(0), inner: Box::new(inner) }
@@ -213,7 +213,7 @@ impl Residents {
             self.hand_to_moka(ticket, stay);
         } else {
             // A key that is loaded again and again earns its place.
-            if inner.is_filling.load(Relaxed) {
+            if inner.is_crowded.load(Relaxed) {
                 inner.moka.get(&ticket);
             }
             inner.window.lock().push(ticket, stay);
@@ -230,25 +230,26 @@ impl Residents {
     /// Left to itself, moka would run over its capacity for a while, and would count hits before
     /// the new copies that they were on. Settling for every copy would fragment the heap.
     fn hand_to_moka(&self, ticket: Ticket, stay: Stay) {
-        let Inner { moka, unsettled, is_filling, .. } = &*self.inner;
+        let Inner { moka, unsettled, is_crowded, .. } = &*self.inner;
         let weight = u64::from(stay.weight);
         let waiting = unsettled.fetch_add(weight, Relaxed) + weight;
         let room = self.inner.capacity - self.inner.window_room;
-        let is_full = moka.weighted_size() + waiting >= room;
-        if is_full {
+        let nearly_full = room - room / 8;
+        let at_most = moka.weighted_size() + waiting;
+        if at_most >= nearly_full {
             self.report_removed();
         }
         moka.insert(ticket, stay);
-        if is_full || waiting > room / SETTLINGS {
+        if at_most >= room || waiting > room / SETTLINGS {
             unsettled.store(0, Relaxed);
             moka.run_pending_tasks();
-            is_filling.fetch_or(moka.weighted_size() >= room / 2, Relaxed);
+            is_crowded.store(at_most >= room || moka.weighted_size() >= nearly_full, Relaxed);
         }
     }
 
     fn count_towards_period(&self, weight: u32) {
-        let Inner { policy, capacity, is_filling, stored_in_period, .. } = &*self.inner;
-        if *policy == Policy::Fifo || !is_filling.load(Relaxed) {
+        let Inner { policy, capacity, is_crowded, stored_in_period, .. } = &*self.inner;
+        if *policy == Policy::Fifo || !is_crowded.load(Relaxed) {
             return;
         }
         let stored = stored_in_period.fetch_add(weight.into(), Relaxed) + u64::from(weight);

@@ -115,7 +115,7 @@ impl<K: AnyKey, V: AnyValue> Bound<K, V> {
         key
     }
 
-    /// As `key`. A read compares the spelling only if it loads, which spares a hit that work.
+    /// As `key`. A read compares the spelling only if it misses, which spares a hit that work.
     pub(crate) fn key_to_read(&self, key: K) -> Key {
         match self.namer {
             Some(namer) if self.core.is_shared() => {

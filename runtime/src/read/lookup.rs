@@ -423,6 +423,7 @@ impl Lookup {
         for item in &mut self.items {
             if item.is_missing() {
                 item.count_miss(&self.core);
+                self.core.compare_spelling(&item.key);
             }
         }
     }

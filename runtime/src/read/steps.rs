@@ -133,9 +133,6 @@ impl Read {
 
     fn start_load(&mut self, hold: Option<Hold>) {
         let Lookup { core, parent, .. } = &self.lookup;
-        for item in self.lookup.missing() {
-            core.compare_spelling(&item.key);
-        }
         let making = |item: &Item| (core.identity(), Some(item.key.target.id));
         let making: Vec<_> = self.lookup.missing().map(making).collect();
         let outcome = tracing::field::Empty;

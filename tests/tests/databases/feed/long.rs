@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use aftercommit::Cache;
 use futures_util::future::join_all;
+use tokio::sync::RwLock;
 
 use super::fed::Fed;
 use crate::mortal::Mortal;
@@ -16,6 +17,9 @@ on_each!([postgres: Postgres, mariadb: MariaDb], [
     a_transaction_of_a_million_rows_runs_in_bounded_memory,
     a_frozen_leader_is_replaced,
 ]);
+
+/// MariaDB has one binlog for all tests, so a new leader would first have to read the large runs.
+static BINLOG: RwLock<()> = RwLock::const_new(());
 
 /// The evictions and clears that a feed has last reported.
 fn counters(feed: &Mortal) -> (u64, u64) {
@@ -39,6 +43,7 @@ async fn a_hundred_thousand_changes_and_five_kills_leave_no_key_wrong(kind: Kind
     const CHANGES: i64 = 100_000;
     const KEYS: Range<i64> = 100..100 + CHANGES;
     const ROWS: i64 = 100;
+    let _shared = BINLOG.read().await;
     let fed = Fed::open(kind).await;
     let shop = &fed.shop;
     let (manager, _) = instance(&fed.redis.url(), shop).await;
@@ -87,6 +92,7 @@ async fn a_hundred_thousand_changes_and_five_kills_leave_no_key_wrong(kind: Kind
 }
 
 async fn a_transaction_of_a_million_rows_runs_in_bounded_memory(kind: Kind) {
+    let _shared = BINLOG.read().await;
     let fed = Fed::open(kind).await;
     let feed = Mortal::start("feed", &fed.shop, &fed.redis.url());
     let peak_kib = || {
@@ -111,6 +117,7 @@ async fn a_transaction_of_a_million_rows_runs_in_bounded_memory(kind: Kind) {
 }
 
 async fn a_frozen_leader_is_replaced(kind: Kind) {
+    let _alone = BINLOG.write().await;
     let fed = Fed::open(kind).await;
     let leader = Mortal::start("feed", &fed.shop, &fed.redis.url());
     let standby = fed.try_start(fed.feed(&fed.prices)).await.unwrap();

@@ -27,6 +27,8 @@ const REPORTS: u16 = 3;
 const PERIODS: u64 = 16;
 /// How often moka is made to settle while it fills.
 const SETTLINGS: u64 = 256;
+/// Bounds what storing one copy pays for earlier evictions.
+const REMOVALS_PER_COPY: usize = 1024;
 
 /// The lower 48 bits of a key's id. Two keys that share them only displace each other.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -135,7 +137,7 @@ struct Inner {
     window_room: u64,
     window: Mutex<Window>,
     dismissed: Arc<Mutex<Vec<Dismissal>>>,
-    /// Copies that have gone, which moka is told of when it needs their room, or by the next
+    /// Copies that have gone, which moka is told of before it takes a new one, or by the next
     /// sweep. Telling it takes longer than all the rest of an eviction.
     removed: Mutex<Vec<Ticket>>,
     /// The weight that moka has been given since it last made room.
@@ -234,16 +236,14 @@ impl Residents {
         let weight = u64::from(stay.weight);
         let waiting = unsettled.fetch_add(weight, Relaxed) + weight;
         let room = self.inner.capacity - self.inner.window_room;
-        let nearly_full = room - room / 8;
         let at_most = moka.weighted_size() + waiting;
-        if at_most >= nearly_full {
-            self.report_removed();
-        }
+        self.report_removed(REMOVALS_PER_COPY);
         moka.insert(ticket, stay);
         if at_most >= room || waiting > room / SETTLINGS {
             unsettled.store(0, Relaxed);
             moka.run_pending_tasks();
-            is_crowded.store(at_most >= room || moka.weighted_size() >= nearly_full, Relaxed);
+            let is_nearly_full = moka.weighted_size() >= room - room / 8;
+            is_crowded.store(at_most >= room || is_nearly_full, Relaxed);
         }
     }
 
@@ -269,8 +269,15 @@ impl Residents {
         !self.inner.removed.lock().is_empty()
     }
 
-    fn report_removed(&self) {
-        let removed = std::mem::take(&mut *self.inner.removed.lock());
+    /// The latest first. One key's tickets share a hash, so they must not pile up in moka.
+    fn report_removed(&self, most: usize) {
+        let removed = {
+            let mut all = self.inner.removed.lock();
+            match all.len().checked_sub(most) {
+                Some(rest) => all.split_off(rest),
+                None => std::mem::take(&mut *all),
+            }
+        };
         for ticket in removed {
             self.inner.moka.invalidate(&ticket);
         }
@@ -278,7 +285,7 @@ impl Residents {
 
     /// Returns the copies that have expired, and any others that have to go.
     pub(super) fn expire(&self) -> Vec<Dismissal> {
-        self.report_removed();
+        self.report_removed(usize::MAX);
         self.inner.moka.run_pending_tasks();
         let mut dismissed = std::mem::take(&mut *self.inner.dismissed.lock());
         let now = Tick::now();
@@ -289,5 +296,22 @@ impl Residents {
             dismissed.push(Dismissal::Expired(ticket, stay));
         }
         dismissed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tickets_of_a_key_that_is_written_often_do_not_pile_up() {
+        let config = Config { policy: Policy::Lru, capacity: 100_000, ..Config::DEFAULT };
+        let residents = Residents::new(&config, false);
+        for serial in 0..1000 {
+            let ticket = Ticket::new(CopyId(1), serial);
+            residents.add(ticket, Stay { weight: 1, ends: Tick::now() + Duration::from_secs(600) });
+            residents.remove(ticket);
+        }
+        assert_eq!(residents.inner.moka.iter().count(), 1);
     }
 }

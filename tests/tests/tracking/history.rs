@@ -85,7 +85,9 @@ async fn select(db: &TrackedPool, row: usize) -> sqlx::Result<Value> {
 }
 
 async fn update(db: impl PgExecutor<'_>, row: usize) -> sqlx::Result<Value> {
-    let sql = "UPDATE counters SET version = version + 1, port = inet_server_port() WHERE id = $1 \
+    // A stalled instance can hold a row's lock, and the outsider must go on writing meanwhile.
+    let sql = "UPDATE counters SET version = version + 1, port = inet_server_port() \
+        WHERE id = (SELECT id FROM counters WHERE id = $1 FOR NO KEY UPDATE SKIP LOCKED) \
         RETURNING version, port";
     sqlx::query_as(sql).bind(row as i32).fetch_one(db).await
 }

@@ -3,8 +3,6 @@
 //! Redis has no entry for such a value. It does have the marks of hand-written evictions, and so
 //! can tell whether one is still on its way here.
 
-use std::sync::Arc;
-
 use crate::clock::Tick;
 use crate::dependency::{Dependencies, Watchlist};
 use crate::instance::Core;
@@ -21,21 +19,15 @@ pub(super) async fn tracked_copies(
     let mut since = Tick::NEVER;
     let mut sources = Vec::new();
     let mut copies = Vec::new();
-    let mut last_watchlist = None::<Arc<Watchlist>>;
     for (place, key) in keys {
         let Some(copy) = core.local().copies().find_tracked(key) else { continue };
         since = since.min(heard.max(copy.fetched));
         sources.extend(core.space().sources_of(&key.target));
-        // The rows of a batch share one watchlist.
-        if let Some(watchlist) = &copy.held.watchlist
-            && !last_watchlist
-                .replace(watchlist.clone())
-                .is_some_and(|it| Arc::ptr_eq(&it, watchlist))
-        {
-            sources.extend(watchlist.sources().filter(|it| it.marks_last().is_some()).cloned());
-        }
         copies.push((place, copy));
     }
+    let watchlists = copies.iter().flat_map(|(_, copy)| &copy.held.watchlist).collect();
+    let watched = Watchlist::sources_of(watchlists);
+    sources.extend(watched.into_iter().filter(|source| source.marks_last().is_some()));
     if !copies.is_empty() && !Dependencies::are_unwritten(sources, since, core.token_life()).await {
         copies.clear();
     }

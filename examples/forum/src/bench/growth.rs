@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use aftercommit::tracking::TrackedPool;
 use aftercommit::{Cache, was_hit};
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use sqlx::{AssertSqlSafe, PgPool};
 use tokio::time::sleep;
 
@@ -53,15 +53,12 @@ async fn measure(pool: &PgPool, tables: u32) -> anyhow::Result<(TrackedPool, Wir
         let (answer, is_hit) = was_hit(ANSWERS.get_or_load(&(tables, number), load)).await;
         answer.map(|_| is_hit)
     };
-    let (memory_before, began) = (resident_kilobytes(), Instant::now());
+    let (memory_before, began) = (resident_megabytes()?, Instant::now());
     for number in 0..statements {
         read(number).await?;
     }
     let first_use = began.elapsed() / statements;
-    let memory = match resident_kilobytes().zip(memory_before) {
-        Some((after, before)) => format!("{:.1} MB", (after - before) / 1000.0),
-        None => "unknown".into(),
-    };
+    let memory = resident_megabytes()? - memory_before;
     ensure!(read(0).await?, "the values were not stored:\n{}", instance.report());
 
     wire.take_counts();
@@ -71,7 +68,7 @@ async fn measure(pool: &PgPool, tables: u32) -> anyhow::Result<(TrackedPool, Wir
     sqlx::raw_sql("SELECT aftercommit.schema_hash()").execute(pool).await?;
     println!(
         "{tables} tables, {statements} statements: start-up {start_up:.0?}, memory with a value each \
-         {memory}, {idle_queries:.0} idle queries a second, a check of the schema {:.0?}, a first use \
+         {memory:.1} MB, {idle_queries:.0} idle queries a second, a check of the schema {:.0?}, a first use \
          {first_use:.1?}",
         began.elapsed()
     );
@@ -79,9 +76,7 @@ async fn measure(pool: &PgPool, tables: u32) -> anyhow::Result<(TrackedPool, Wir
     Ok((instance, wire))
 }
 
-/// Of this process, on Linux.
-fn resident_kilobytes() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
-    line.split_whitespace().next()?.parse().ok()
+fn resident_megabytes() -> anyhow::Result<f64> {
+    let stats = memory_stats::memory_stats().context("this system does not report memory use")?;
+    Ok(stats.physical_mem as f64 / 1e6)
 }

@@ -20,35 +20,31 @@ async fn plain_count(db: &PgPool, user: i32) -> sqlx::Result<i64> {
         .await
 }
 
-/// The time of one call, in the best of five rounds. Each round begins with `prepare`.
-async fn time(
-    calls: i32,
-    prepare: impl AsyncFn(),
-    call: impl AsyncFn(i32) -> sqlx::Result<i64>,
-) -> sqlx::Result<Duration> {
-    let mut best = Duration::MAX;
-    for _ in 0..5 {
-        prepare().await;
-        let began = Instant::now();
-        for number in 0..calls {
-            black_box(call(number % 500).await?);
-        }
-        best = best.min(began.elapsed() / calls.unsigned_abs());
+/// The time of one call, in a round of this many.
+async fn time(calls: i32, call: impl AsyncFn(i32) -> sqlx::Result<i64>) -> sqlx::Result<Duration> {
+    let began = Instant::now();
+    for number in 0..calls {
+        black_box(call(number % 500).await?);
     }
-    Ok(best)
+    Ok(began.elapsed() / calls.unsigned_abs())
 }
 
+/// The best of some rounds, in which the two caches take turns.
 pub async fn hits_and_misses(db: &TrackedPool) -> sqlx::Result<()> {
     let pool = db.pool();
     let tracked = async |user| post_count(db, user).await;
     let plain = async |user| plain_count(pool, user).await;
-    let tracked_miss = time(500, async || POST_COUNTS.clear().await, tracked).await?;
-    let plain_miss = time(500, async || PLAIN_COUNTS.clear().await, plain).await?;
+    let [mut tracked_miss, mut plain_miss, mut tracked_hit, mut plain_hit] = [Duration::MAX; 4];
+    for _ in 0..20 {
+        tracked_miss = tracked_miss.min(time(500, tracked).await?);
+        plain_miss = plain_miss.min(time(500, plain).await?);
+        tracked_hit = tracked_hit.min(time(200_000, tracked).await?);
+        plain_hit = plain_hit.min(time(200_000, plain).await?);
+        POST_COUNTS.clear().await;
+        PLAIN_COUNTS.clear().await;
+    }
     println!("a miss: tracked {tracked_miss:.0?}, plain {plain_miss:.0?}");
-    let tracked_hit = time(200_000, async || (), tracked).await?;
-    let plain_hit = time(200_000, async || (), plain).await?;
     println!("a local hit: tracked {tracked_hit:?}, plain {plain_hit:?}");
-    POST_COUNTS.clear().await;
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 const CLIENTS: i32 = 8;
-const ROUND: Duration = Duration::from_secs(2);
+const ROUND: Duration = Duration::from_millis(250);
 
 /// Makes `tracked` and `plain`, each like `topics` with this many rows.
 async fn make_tables(pool: &PgPool, rows: u32) -> sqlx::Result<()> {
@@ -44,7 +44,8 @@ async fn writes_in_a_round(pool: &PgPool, table: &str) -> sqlx::Result<u32> {
 }
 
 pub async fn single_rows(db: &TrackedPool) -> sqlx::Result<()> {
-    const ROUNDS: u32 = 4;
+    // Short turns give both tables the same share of the machine's ups and downs.
+    const ROUNDS: u32 = 40;
     make_tables(db.pool(), 10_000).await?;
     let (mut tracked, mut plain) = (0, 0);
     for _ in 0..ROUNDS {

@@ -58,7 +58,7 @@ impl<K: AnyKey, V: AnyValue> Batch<K, V> {
             if self.takes_copies { self.bound.local.hit(key, self.reader, Some) } else { None };
         match hit {
             Some(hit) => self.hits.extend(hit.map(|value| (owned, value))),
-            None => self.keys.push(self.bound.key(owned)),
+            None => self.keys.push(self.bound.key_to_read(owned)),
         }
     }
 

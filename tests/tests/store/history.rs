@@ -64,7 +64,7 @@ async fn plain_evict_after_commit_is_found_out() {
     assert!(!report.violations.contains_key(&Guarantee::G1), "{report}");
 }
 
-#[cfg(feature = "long")]
+#[cfg(feature = "long-history")]
 #[tokio::test]
 async fn the_guarantees_hold_through_a_long_run() {
     let slow_clocks = cfg!(feature = "slow-clocks");

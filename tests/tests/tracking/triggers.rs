@@ -113,6 +113,67 @@ async fn a_writing_role_needs_no_grant_and_gains_no_right() {
     assert_eq!(query("SELECT lastval()::text").run(&mut *tx).await.unwrap(), ["1"]);
 }
 
+/// The triggers have the installer's rights, and set no search path of their own.
+#[tokio::test]
+async fn a_writers_search_path_puts_none_of_its_code_in_a_trigger() {
+    let app = App::new(
+        "CREATE TABLE t (id int PRIMARY KEY, s text UNIQUE, n numeric, gone int); CREATE SCHEMA own; CREATE SEQUENCE own.calls",
+    )
+    .await;
+    // Each built-in that the triggers could name gets a namesake, which counts its calls.
+    let namesakes = "DO $$ DECLARE it record; BEGIN
+        FOR it IN
+            SELECT DISTINCT ON (p.oid) p.oid, proname, pg_get_function_identity_arguments(p.oid) AS arguments,
+                prorettype::regtype AS result, oprname, oprleft::regtype, oprright::regtype
+            FROM pg_proc p LEFT JOIN pg_operator ON oprcode = p.oid AND oprkind = 'b'
+            WHERE pronamespace = 'pg_catalog'::regnamespace AND (
+                ARRAY[oprleft, oprright]::regtype[] <@ '{int4, int8, float8, text, numeric, timestamptz}'
+                OR EXISTS (SELECT FROM pg_proc ours WHERE (ours.proname ~ '^log_' OR ours.proname IN ('count_row', 'may_skip'))
+                    AND ours.pronamespace = 'aftercommit'::regnamespace AND strpos(ours.prosrc, p.proname || '(') > 0))
+        LOOP
+            EXECUTE format('CREATE FUNCTION own.%I(%s) RETURNS %s LANGUAGE plpgsql AS %L', it.proname,
+                replace(it.arguments, 'VARIADIC \"any\"', 'text, text'), it.result,
+                'BEGIN PERFORM nextval(''own.calls''); RETURN NULL; END');
+            CONTINUE WHEN it.oprname IS NULL;
+            EXECUTE format('CREATE OPERATOR own.%s (FUNCTION = own.%I, LEFTARG = %s, RIGHTARG = %s)',
+                it.oprname, it.proname, it.oprleft, it.oprright);
+        END LOOP;
+        CREATE DOMAIN own.regclass AS text CHECK (nextval('own.calls') IS NULL);
+    END $$";
+    execute(&app.plain, namesakes).await;
+    let writer = connect(&app.url).await;
+    let write = async |sql| {
+        execute(&writer, &format!("SET LOCAL search_path = own, pg_catalog, public; {sql}")).await
+    };
+    let calls =
+        async || scalar(&app.plain, "coalesce(pg_sequence_last_value('own.calls'), 0)").await;
+
+    write("INSERT INTO t VALUES (1, 'a', 1); UPDATE t SET s = 'b', n = 2; DELETE FROM t").await;
+    let rows = "SELECT count(*) FROM aftercommit.log WHERE cardinality(names) > 1";
+    assert_eq!(scalar(&app.plain, rows).await, "3");
+    write("INSERT INTO t SELECT pg_catalog.generate_series(1, 1100); TRUNCATE t").await;
+    write("ALTER TABLE t DROP gone; INSERT INTO t VALUES (1); UPDATE t SET n = 3").await;
+    assert_eq!(calls().await, "0");
+    write("SELECT 1 = 1, clock_timestamp()").await;
+    assert_eq!(calls().await, "2");
+}
+
+#[tokio::test]
+async fn a_value_that_is_equal_to_the_old_one_is_a_change_in_a_columns_later_type() {
+    let mut app = App::new(&format!(
+        "{IGNORING_CASE}; CREATE TABLE t (n int, s text); INSERT INTO t VALUES (1, 'ann')"
+    ))
+    .await;
+    app.write("ALTER TABLE t ALTER n TYPE numeric, ALTER s TYPE text COLLATE ci").await;
+    // A session from before would log the whole table.
+    app.db = TrackedPool::start_with(connect(&app.url).await, &app.manager).await.unwrap();
+    app.follows(&query("SELECT n FROM t"), "UPDATE t SET n = 1.0").await;
+    app.follows(&query("SELECT s FROM t"), "UPDATE t SET s = 'Ann'").await;
+    app.follows(&query("SELECT s FROM t"), "UPDATE t SET s = NULL").await;
+    app.survives(&query("SELECT s FROM t"), "UPDATE t SET n = 2").await;
+    app.follows(&query("SELECT s FROM t"), "UPDATE t SET s = ''").await;
+}
+
 #[tokio::test]
 async fn serializable_writers_do_not_conflict_through_the_log() {
     let schema = "CREATE TABLE a (n int); CREATE TABLE b (n int); \

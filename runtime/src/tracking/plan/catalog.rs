@@ -52,6 +52,7 @@ impl Relation {
 #[derive(Deserialize)]
 pub(super) struct Column {
     pub(super) name: String,
+    type_name: String,
     /// As SQL spells it, without domains and lengths.
     pub(super) base_type: String,
     pub(super) collation: Option<Collation>,
@@ -81,6 +82,8 @@ pub(super) struct Function {
 pub(super) struct Layout {
     pub(super) table: i64,
     columns: Vec<String>,
+    /// Of those columns. `None` for a table without any.
+    types: Option<Vec<String>>,
     /// With the collations that they are hashed under.
     followed: BTreeMap<String, Option<String>>,
 }
@@ -94,16 +97,26 @@ impl Layout {
         self.table + 2
     }
 
-    /// `None` for a column that is newer than the trigger.
-    pub(super) fn updates_of(&self, column: &str) -> Option<i64> {
-        let place = self.columns.iter().position(|known| known == column)?;
-        Some(self.table + 3 + place as i64)
+    /// `None` for a column that is newer than the trigger or has another type by now, so that the
+    /// trigger may not notice its changes.
+    pub(super) fn updates_of(&self, column: &Column) -> Option<i64> {
+        let place = self.place_of(column)?;
+        (self.types.as_ref()?.get(place)? == &column.type_name).then(|| self.number_at(place))
     }
 
     /// What the column's values are hashed with, if they are.
     pub(super) fn seed_of(&self, column: &Column) -> Option<i64> {
         let hashed_under = self.followed.get(&column.name)?.as_ref();
         let collation = column.collation.as_ref().map(|collation| &collation.name);
-        self.updates_of(&column.name).filter(|_| hashed_under == collation)
+        let place = self.place_of(column).filter(|_| hashed_under == collation)?;
+        Some(self.number_at(place))
+    }
+
+    fn place_of(&self, column: &Column) -> Option<usize> {
+        self.columns.iter().position(|known| *known == column.name)
+    }
+
+    fn number_at(&self, place: usize) -> i64 {
+        self.table + 3 + place as i64
     }
 }

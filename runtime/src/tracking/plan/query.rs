@@ -180,7 +180,7 @@ fn updates_that_matter(scan: &TableScan, plan: &Plan, text: &Words) -> Result<Ve
             || text.names.contains(&column.name)
             || !names_all_it_uses && plan.words.names.contains(&column.name);
         if is_used {
-            names.push(layout.updates_of(&column.name).unwrap_or(layout.updates()));
+            names.push(layout.updates_of(column).unwrap_or(layout.updates()));
         }
     }
     Ok(names)

@@ -21,6 +21,7 @@
             'columns', ARRAY(
                 SELECT pg_catalog.json_build_object(
                     'name', a.attname,
+                    'type_name', aftercommit.type_name(a.atttypid),
                     'base_type', pg_catalog.format_type(aftercommit.base_type(a.atttypid), -1),
                     'collation', (
                         SELECT pg_catalog.json_build_object(

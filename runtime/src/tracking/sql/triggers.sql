@@ -38,6 +38,9 @@
         SELECT id FROM chain WHERE base = 0
     $$;
 
+    CREATE OR REPLACE FUNCTION aftercommit.type_name(id oid) RETURNS text
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS 'SELECT id::regtype::text';
+
     CREATE OR REPLACE FUNCTION aftercommit.collation_name(id oid) RETURNS text
     LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
         SELECT format('%s.%I', collnamespace::regnamespace, collname) FROM pg_collation WHERE oid = id
@@ -73,7 +76,7 @@
         ), layout(parts) AS (
             SELECT jsonb_build_object(
                 'columns', coalesce(jsonb_agg(name ORDER BY name), '[]'),
-                'types', jsonb_agg(type::regtype::text ORDER BY name),
+                'types', jsonb_agg(aftercommit.type_name(type) ORDER BY name),
                 'followed', coalesce(jsonb_object_agg(name, aftercommit.collation_name(collated))
                     FILTER (WHERE CASE WHEN is_key THEN aftercommit.is_hashable(type) END), '{}'))
             FROM shared
@@ -85,69 +88,102 @@
         ) tree(root)
     $$;
 
-    -- Adds a dot to a setting that lasts for the transaction. It has the writer's rights.
+    -- Counts a transaction's rows as dots in a setting, and returns false once there are 1,001.
+    -- It has the writer's rights.
     CREATE OR REPLACE FUNCTION aftercommit.count_row(counter text) RETURNS boolean
     LANGUAGE plpgsql AS $$
     BEGIN
         IF pg_catalog.has_function_privilege('pg_catalog.set_config'::pg_catalog.regproc::pg_catalog.oid, 'EXECUTE') THEN
-            counter := pg_catalog.set_config(counter, pg_catalog.concat(pg_catalog.current_setting(counter, true), '.'), true);
+            RETURN CASE WHEN pg_catalog.int4gt(pg_catalog.octet_length(pg_catalog.current_setting(counter, true)), 1000) THEN false
+                ELSE pg_catalog.set_config(counter, pg_catalog.concat(pg_catalog.current_setting(counter, true), '.'), true) IS NOT NULL
+            END;
         END IF;
         RETURN true;
     END $$;
     GRANT EXECUTE ON FUNCTION aftercommit.count_row TO PUBLIC;
 
-    -- The body of a table's trigger function. It spells collations out, because a session would
-    -- go on using a column's old one.
-    CREATE OR REPLACE FUNCTION aftercommit.logger_body(id bigint, layout jsonb) RETURNS text
-    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-        SELECT format($body$
-DECLARE
-    changed bigint[] := ARRAY[%1$s];
-    counted integer := coalesce(octet_length(current_setting('aftercommit.rows_%1$s', true)), 0);
-BEGIN
-    -- The transaction has logged the whole table already.
-    IF counted > 1001 THEN
-        RETURN NULL;
-    END IF;
-    -- This block writes no row, and so takes no subtransaction id.
+    -- For a write whose rows are not logged: whether the whole table need not be either.
+    CREATE OR REPLACE FUNCTION aftercommit.may_skip(counter text, counted integer) RETURNS boolean
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
     BEGIN
-        IF counted = 1001 THEN
-            PERFORM aftercommit.count_row('aftercommit.rows_%1$s');
+        -- One more dot says that the transaction has logged the whole table already.
+        IF counted > 1001 THEN
+            RETURN true;
         END IF;
         -- With no instance to prune the log, only the fact that a write was left out is kept.
         -- The lock shows an instance that starts whether such a write has yet to commit.
         IF date_part('epoch', clock_timestamp()) > coalesce(pg_sequence_last_value('aftercommit.followed_until'), 0) THEN
             IF pg_try_advisory_xact_lock_shared(1634104434, 1) THEN
                 PERFORM setval('aftercommit.last_skipped', (date_part('epoch', clock_timestamp()) * 1e6)::bigint);
-                RETURN NULL;
+                RETURN true;
             END IF;
         END IF;
+        IF counted = 1001 THEN
+            PERFORM set_config(counter, repeat('.', 1002), true);
+        END IF;
+        RETURN false;
+    END $$;
+
+    -- A test of whether an update has changed a column's bytes. For the common types, equality says
+    -- that at less cost. An instance does not rely on the test once the column has another type.
+    CREATE OR REPLACE FUNCTION aftercommit.change_test(quoted text, type text) RETURNS text
+    LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+        SELECT CASE WHEN type IN ('smallint', 'integer', 'bigint', 'boolean', 'uuid', 'date', 'text', 'character varying',
+            'timestamp with time zone', 'timestamp without time zone')
+        THEN format('coalesce(OLD.%1$s%2$s OPERATOR(pg_catalog.<>) NEW.%1$s, OLD.%1$s IS NOT NULL OR NEW.%1$s IS NOT NULL)',
+            quoted, CASE WHEN type IN ('text', 'character varying') THEN ' COLLATE pg_catalog."C"' END)
+        ELSE format('pg_catalog.record_image_ne(ROW(OLD.%1$s), ROW(NEW.%1$s))', quoted) END
+    $$;
+
+    -- The body of a table's trigger function. PL/pgSQL prepares each expression anew in every
+    -- transaction, so the usual write runs few of them. Collations are spelled out, because a
+    -- session would go on using a column's old one.
+    --
+    -- It runs with the installer's rights and the writer's search path, since setting one would slow
+    -- every write. So every function, type and operator in it must be named with its schema.
+    CREATE OR REPLACE FUNCTION aftercommit.logger_body(id bigint, layout jsonb) RETURNS text
+    LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+        SELECT format($body$
+DECLARE
+    changed bigint[];
+    counted integer := pg_catalog.octet_length(pg_catalog.current_setting('aftercommit.rows_%1$s', true));
+BEGIN
+    -- This block writes no row, and so takes no subtransaction id.
+    BEGIN
         -- Without a count, it may have been reset after rows were left out.
-        IF counted BETWEEN 1 AND 1000 THEN
-            IF TG_OP = 'UPDATE' THEN
-                changed := array_remove(ARRAY[%1$s::bigint + 2%2$s%3$s%4$s], NULL);
-            ELSIF TG_OP = 'INSERT' THEN
-                changed := ARRAY[%1$s::bigint + 1%4$s];
-            ELSIF TG_OP = 'DELETE' THEN
-                changed := ARRAY[%1$s::bigint + 1%3$s];
+        IF pg_catalog.int4ge(counted, 1) AND pg_catalog.int4le(counted, 1000)
+            AND pg_catalog.timestamptz_le(pg_catalog.clock_timestamp(),
+                pg_catalog.to_timestamp(pg_catalog.pg_sequence_last_value('aftercommit.followed_until')))
+            AND 'aftercommit.log'::pg_catalog.regclass IS NOT NULL
+        THEN
+            IF pg_catalog.texteq(TG_OP, 'UPDATE') THEN
+                changed := pg_catalog.array_remove(ARRAY[%3$s::bigint%4$s%5$s%6$s], NULL);
+            ELSIF pg_catalog.texteq(TG_OP, 'INSERT') THEN
+                changed := ARRAY[%2$s::bigint%6$s];
+            ELSIF pg_catalog.texteq(TG_OP, 'DELETE') THEN
+                changed := ARRAY[%2$s::bigint%5$s];
             END IF;
+        ELSIF aftercommit.may_skip('aftercommit.rows_%1$s', counted) THEN
+            RETURN NULL;
         END IF;
     EXCEPTION WHEN OTHERS THEN
-        -- A column was renamed, dropped or given another type, so the whole table is logged.
-        NULL;
+        -- A column was renamed, dropped or given another type, unless the log itself is gone.
+        IF pg_catalog.to_regclass('aftercommit.log') IS NULL THEN
+            RETURN NULL;
+        END IF;
     END;
-    IF to_regclass('aftercommit.log') IS NOT NULL THEN
-        INSERT INTO aftercommit.log (relation, names) VALUES (%1$s, changed);
-    END IF;
-    RETURN NULL;
+    INSERT INTO aftercommit.log (relation, names) VALUES (%1$s, coalesce(changed, ARRAY[%1$s::bigint]));
+    -- The result is ignored, and a variable costs less than NULL.
+    RETURN NEW;
 END$body$,
-            id,
-            string_agg(format(', CASE WHEN record_image_ne(ROW(OLD.%1$s), ROW(NEW.%1$s)) THEN %2$s END', quoted, seed), '' ORDER BY i),
-            string_agg(', hash_array_extended(ARRAY[OLD.' || hashed, '' ORDER BY i),
-            string_agg(', hash_array_extended(ARRAY[NEW.' || hashed, '' ORDER BY i))
+            id, id + 1, id + 2,
+            string_agg(format(', CASE WHEN %s THEN %s END', aftercommit.change_test(quoted, type), seed), '' ORDER BY i),
+            string_agg(', pg_catalog.hash_array_extended(ARRAY[OLD.' || hashed, '' ORDER BY i),
+            string_agg(', pg_catalog.hash_array_extended(ARRAY[NEW.' || hashed, '' ORDER BY i))
         FROM jsonb_array_elements_text(layout -> 'columns') WITH ORDINALITY c(name, i),
             -- quote_ident does not know the keywords of PL/pgSQL.
-            LATERAL (SELECT '"' || replace(name, '"', '""') || '"' AS quoted, id + 2 + i AS seed) q,
+            LATERAL (SELECT '"' || replace(name, '"', '""') || '"' AS quoted, id + 2 + i AS seed,
+                layout -> 'types' ->> (i::integer - 1) AS type) q,
             LATERAL (SELECT CASE WHEN layout -> 'followed' ? name
                 THEN concat(quoted, ' COLLATE ' || (layout -> 'followed' ->> name), '], ', seed, ')') END AS hashed) h
     $$;
@@ -195,8 +231,8 @@ END$body$,
             RETURN false;
         END IF;
 
-        EXECUTE format('CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER '
-            'SET search_path = pg_catalog, pg_temp AS %L', logger, aftercommit.logger_body(id, layout));
+        EXECUTE format('CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER AS %L',
+            logger, aftercommit.logger_body(id, layout));
         EXECUTE format('ALTER FUNCTION %s OWNER TO %s', logger, installer);
         EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', logger);
         EXECUTE format('COMMENT ON FUNCTION %s IS %L', logger, layout);
@@ -205,9 +241,8 @@ END$body$,
             EXECUTE format('ALTER TABLE ONLY %s ENABLE ALWAYS TRIGGER aftercommit_truncate', member.name);
             CONTINUE WHEN member.relkind = 'p';
             -- The condition is tested as each row is written, so a transaction queues 1,001 at most.
-            EXECUTE format('CREATE OR REPLACE TRIGGER aftercommit_row AFTER INSERT OR UPDATE OR DELETE ON %1$s FOR EACH ROW '
-                'WHEN (CASE WHEN octet_length(current_setting(%2$L, true)) > 1000 THEN false ELSE aftercommit.count_row(%2$L) END) '
-                'EXECUTE FUNCTION %3$s', member.name, 'aftercommit.rows_' || id, logger);
+            EXECUTE format('CREATE OR REPLACE TRIGGER aftercommit_row AFTER INSERT OR UPDATE OR DELETE ON %s FOR EACH ROW '
+                'WHEN (aftercommit.count_row(%L)) EXECUTE FUNCTION %s', member.name, 'aftercommit.rows_' || id, logger);
             EXECUTE format('ALTER TABLE ONLY %s ENABLE ALWAYS TRIGGER aftercommit_row', member.name);
         END LOOP;
         IF was_tracked THEN

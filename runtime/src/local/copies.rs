@@ -7,7 +7,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::index::{AnyIndex, Ready, Taken};
-use super::label::Label;
+use super::label::{Label, UsualLog};
 use super::locks::TABLES;
 use super::policy::{CopyId, Dismissal, Residents, Stay, Ticket};
 use super::signals::Signals;
@@ -32,6 +32,7 @@ pub(crate) struct Copies {
     idle: Option<(Duration, Duration)>,
     /// For how long a read of a database's log vouches for a copy, in nanoseconds.
     log_vouches_for: u64,
+    usual_log: UsualLog,
     /// `None` only while this is dropped.
     index: Option<Arc<dyn AnyIndex>>,
     /// A shard's lock orders the changes to its ids. A hit does not take it.
@@ -83,6 +84,7 @@ impl Copies {
             residents: Residents::new(config, is_weighed),
             idle: (!config.idle_ttl.is_zero()).then(|| (config.idle_ttl, config.idle_step())),
             log_vouches_for: nanos(config.unvouched_life()),
+            usual_log: UsualLog::new(),
             index: Some(index),
             shards: Box::default(),
             swept: Box::default(),
@@ -109,7 +111,7 @@ impl Copies {
     #[inline(always)]
     pub(super) fn serves(&self, label: &Label, moment: Moment, reader: Reader) -> bool {
         let LocalParts { puts, trust, .. } = &self.parts;
-        let is_followed = match label.confirmed() {
+        let is_followed = match label.confirmed(&self.usual_log) {
             Some(confirmed) => moment.at_most.0 < confirmed.0 + self.log_vouches_for,
             None => !puts.loads_are_tracked(),
         };
@@ -156,7 +158,7 @@ impl Copies {
         if self.idle.is_none() {
             return true;
         }
-        if self.parts.is_only_tier || label.confirmed().is_some() {
+        if self.parts.is_only_tier || label.is_tracked() {
             label.put_off(self.next_due(label.life()));
             return true;
         }
@@ -183,7 +185,7 @@ impl Copies {
 
     /// As `find` for a copy that depends on a database's log, whenever Redis was last heard.
     pub(crate) fn find_tracked(&self, key: &Key) -> Option<LocalCopy> {
-        self.find_if(key, |label| label.confirmed().is_some() && self.is_current(label))
+        self.find_if(key, |label| label.is_tracked() && self.is_current(label))
     }
 
     fn find_if(&self, key: &Key, is_wanted: impl Fn(&Label) -> bool) -> Option<LocalCopy> {
@@ -257,7 +259,7 @@ impl Copies {
         shard.hashes.insert(id, hash);
         let ticket = Ticket::new(id, shard.last_serial);
         let due = self.next_due(copy.life);
-        let label = Label::new(ticket, copy, due, clears);
+        let label = Label::new(ticket, copy, due, clears, &self.usual_log);
         let stay = self.stay(weight, self.end_of(&label));
         // An equal key with another spelling has another id.
         let twin = insert(Some(label));

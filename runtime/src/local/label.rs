@@ -1,13 +1,13 @@
 //! All of a local copy but its key and value, laid out so that a hit reads little memory.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU64};
+use std::sync::{Arc, OnceLock};
 
 use super::policy::{CopyId, Ticket};
 use super::{Held, Life, LocalCopy};
 use crate::clock::Tick;
-use crate::dependency::{Limit, Watchlist, alerts_so_far};
+use crate::dependency::{FollowedLog, Limit, Watchlist, alerts_so_far};
 use crate::key::Value;
 
 pub(super) struct Label {
@@ -25,7 +25,19 @@ pub(super) struct Label {
     /// Counts its hits, for [`Residents::wants_report`](super::policy::Residents::wants_report).
     pub(super) reports: AtomicU16,
     pub(super) is_put: bool,
-    is_tracked: bool,
+    logs: Logs,
+}
+
+/// The first log that a cache's copies depend on, which is normally the only one. A hit reads it
+/// here, and need not follow a copy's pointers.
+pub(super) type UsualLog = OnceLock<Arc<FollowedLog>>;
+
+/// Which databases' logs a copy depends on.
+#[derive(Clone, Copy, PartialEq)]
+enum Logs {
+    None,
+    Usual,
+    Others,
 }
 
 /// What most copies do without.
@@ -40,7 +52,13 @@ struct Rest {
 
 impl Label {
     /// Ignores the value in `copy`.
-    pub(super) fn new(ticket: Ticket, copy: LocalCopy, due: Tick, clears: u64) -> Self {
+    pub(super) fn new(
+        ticket: Ticket,
+        copy: LocalCopy,
+        due: Tick,
+        clears: u64,
+        usual: &UsualLog,
+    ) -> Self {
         let LocalCopy { held, life, fetched, nodes } = copy;
         let Held { variant, watchlist, limit, put_at, .. } = held;
         let is_plain = life == Life::until(due)
@@ -49,7 +67,11 @@ impl Label {
             && watchlist.is_none()
             && limit == Limit::NONE
             && put_at.is_none_or(|put_at| put_at == fetched);
-        let is_tracked = watchlist.as_ref().is_some_and(|it| !it.logs().is_empty());
+        let logs = match watchlist.as_deref().map_or(&[][..], Watchlist::logs) {
+            [] => Logs::None,
+            [log] if Arc::ptr_eq(log, usual.get_or_init(|| log.clone())) => Logs::Usual,
+            _ => Logs::Others,
+        };
         let rest = Rest { life, nodes, variant, watchlist, limit, put_at };
         Self {
             ticket,
@@ -60,7 +82,7 @@ impl Label {
             passed_at: AtomicU64::new(u64::MAX),
             reports: AtomicU16::new(0),
             is_put: put_at.is_some(),
-            is_tracked,
+            logs,
         }
     }
 
@@ -110,10 +132,18 @@ impl Label {
         self.rest.as_ref().and_then(|rest| rest.put_at).unwrap_or(self.fetched)
     }
 
+    pub(super) fn is_tracked(&self) -> bool {
+        self.logs != Logs::None
+    }
+
     /// As [`Held::confirmed`].
     #[inline(always)]
-    pub(super) fn confirmed(&self) -> Option<Tick> {
-        if self.is_tracked { self.watchlist()?.confirmed() } else { None }
+    pub(super) fn confirmed(&self, usual: &UsualLog) -> Option<Tick> {
+        match self.logs {
+            Logs::None => None,
+            Logs::Usual => usual.get().map(|log| log.confirmed()),
+            Logs::Others => self.watchlist()?.confirmed(),
+        }
     }
 
     pub(super) fn life(&self) -> Life {

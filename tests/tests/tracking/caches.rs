@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use aftercommit::tracking::TrackedPool;
 use aftercommit::{Cache, CacheManager, Tag, cacheable, depends_on, untracked};
-use aftercommit_tests::{Postgres, Redis};
+use aftercommit_tests::{Postgres, Redis, eventually};
 use sqlx::PgPool;
 
 use crate::support::{App, BLOG, database, execute, manager_on, query};
@@ -120,4 +120,20 @@ async fn the_audit_finds_nothing_in_a_write_that_is_on_its_way() {
     }
     let stats = app.cache.stats();
     assert!(stats.audited > 0 && stats.stale == 0, "{stats:?}");
+}
+
+#[tokio::test]
+async fn each_value_of_a_cache_is_vouched_for_by_its_own_pools_log() {
+    let (mut app, other) = (App::new(BLOG).await, App::new(BLOG).await);
+    app.cache = Cache::new("default_staleness").managed_by(&app.manager);
+    let (users, articles) = (query("TABLE users"), query("TABLE articles"));
+    app.fill(&users).await;
+    let second = TrackedPool::start_with(other.plain.clone(), &app.manager).await.unwrap();
+    let first = std::mem::replace(&mut app.db, second);
+    app.fill(&articles).await;
+
+    execute(&other.plain, "DROP SCHEMA aftercommit CASCADE").await;
+    eventually("its log is missed", async || !app.hits(&articles).await).await;
+    app.db = first;
+    assert!(app.hits(&users).await);
 }

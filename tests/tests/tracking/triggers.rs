@@ -1,7 +1,7 @@
 //! The schema and its triggers, as the application's writers meet them.
 
 use aftercommit::tracking::{INSTALL_SQL, TrackedPool};
-use aftercommit_tests::{Postgres, unique};
+use aftercommit_tests::{Postgres, eventually, unique};
 use sqlx::postgres::PgPoolOptions;
 
 use crate::support::{App, BLOG, IGNORING_CASE, as_role, connect, execute, query, scalar};
@@ -90,6 +90,38 @@ async fn writes_go_on_and_are_followed_whatever_is_altered() {
     }
     app.write("DROP TABLE aftercommit.log; INSERT INTO u VALUES (1)").await;
     assert!(!app.hits(&query("SELECT count(*) FROM u")).await);
+}
+
+#[tokio::test]
+async fn a_write_goes_on_when_the_log_is_taken_away_while_it_runs() {
+    for change in ["DROP TABLE aftercommit.log", "ALTER SCHEMA aftercommit RENAME TO other"] {
+        let app = App::new("CREATE TABLE t (n int); INSERT INTO t VALUES (0)").await;
+        let mut writer = app.plain.acquire().await.unwrap();
+        let write = "UPDATE t SET n = n + 1 WHERE pg_advisory_xact_lock(7) IS NOT NULL";
+        execute(&mut *writer, write).await;
+
+        let mut gate = app.plain.begin().await.unwrap();
+        execute(&mut *gate, "SELECT pg_advisory_xact_lock(7)").await;
+        let meanwhile = async {
+            let waiting = "SELECT count(*) FROM pg_stat_activity \
+                WHERE datname = current_database() AND wait_event = 'advisory'";
+            eventually("the write waits", async || scalar(&app.plain, waiting).await == "1").await;
+            execute(&mut *gate, change).await;
+            gate.commit().await.unwrap();
+        };
+        tokio::join!(execute(&mut *writer, write), meanwhile);
+        assert_eq!(scalar(&app.plain, "SELECT n FROM t").await, "2");
+    }
+}
+
+#[tokio::test]
+async fn tracking_again_replaces_a_function_with_another_body() {
+    let app = App::new("CREATE TABLE t (n int)").await;
+    let replace = "DO $$ BEGIN EXECUTE format(
+        'CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql AS %L',
+        aftercommit.logger('t'::regclass)::regprocedure, 'BEGIN RETURN NULL; END'); END $$";
+    app.write(&format!("{replace}; SELECT aftercommit.track_all()")).await;
+    app.follows(&query("TABLE t"), "INSERT INTO t VALUES (1)").await;
 }
 
 #[tokio::test]

@@ -154,7 +154,6 @@ BEGIN
         IF pg_catalog.int4ge(counted, 1) AND pg_catalog.int4le(counted, 1000)
             AND pg_catalog.timestamptz_le(pg_catalog.clock_timestamp(),
                 pg_catalog.to_timestamp(pg_catalog.pg_sequence_last_value('aftercommit.followed_until')))
-            AND 'aftercommit.log'::pg_catalog.regclass IS NOT NULL
         THEN
             IF pg_catalog.texteq(TG_OP, 'UPDATE') THEN
                 changed := pg_catalog.array_remove(ARRAY[%3$s::bigint%4$s%5$s%6$s], NULL);
@@ -164,6 +163,11 @@ BEGIN
                 changed := ARRAY[%2$s::bigint%5$s];
             END IF;
         ELSIF aftercommit.may_skip('aftercommit.rows_%1$s', counted) THEN
+            RETURN NULL;
+        END IF;
+        -- This constant costs no lookup, and raises once the log is gone. It comes last, since a
+        -- session learns of that when it takes a lock.
+        IF 'aftercommit.log'::pg_catalog.regclass IS NULL THEN
             RETURN NULL;
         END IF;
     EXCEPTION WHEN OTHERS THEN
@@ -213,6 +217,7 @@ END$body$,
         layout jsonb := aftercommit.layout(relation);
         id bigint := layout -> 'table';
         logger text := format('aftercommit.%I()', 'log_' || id);
+        body text := aftercommit.logger_body(id, layout);
         installer regrole := (SELECT relowner FROM pg_class WHERE oid = 'aftercommit.log'::regclass);
         member record;
         was_tracked boolean := EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (members) AND tgname = 'aftercommit_truncate');
@@ -227,12 +232,14 @@ END$body$,
         IF NOT pg_has_role(installer::oid, 'USAGE') THEN
             RAISE '% cannot be tracked by this role: use the one that installed the schema aftercommit, or a member of it', relation;
         END IF;
-        IF aftercommit.logger(relation) = to_regprocedure(logger) AND obj_description(to_regprocedure(logger), 'pg_proc') IS NOT NULL THEN
+        IF EXISTS (
+            SELECT FROM pg_proc WHERE oid = to_regprocedure(logger) AND oid = aftercommit.logger(relation)
+                AND prosrc = body AND obj_description(oid, 'pg_proc') IS NOT NULL
+        ) THEN
             RETURN false;
         END IF;
 
-        EXECUTE format('CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER AS %L',
-            logger, aftercommit.logger_body(id, layout));
+        EXECUTE format('CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER AS %L', logger, body);
         EXECUTE format('ALTER FUNCTION %s OWNER TO %s', logger, installer);
         EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', logger);
         EXECUTE format('COMMENT ON FUNCTION %s IS %L', logger, layout);

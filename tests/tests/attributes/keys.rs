@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use aftercommit::{Cache, Tag, cache_evict, cache_put, cacheable, depends_on};
 
-use crate::support::{Runs, assert_send};
+use crate::support::{Runs, assert_send, in_process};
 
 #[tokio::test]
 async fn the_default_key_follows_the_parameters_and_their_patterns() {
@@ -161,7 +161,9 @@ async fn a_repository_can_be_generic_in_its_key_and_value() {
         async fn remove(&self, ids: &[K]) {}
     }
 
-    let repository = Repository::<char, u8>(Cache::local("generic_repository"));
+    // In the default manager, another test's write would end a put that precedes the first load.
+    let cache = Cache::local("generic_repository").managed_by(&in_process().await);
+    let repository = Repository::<char, u8>(cache);
     repository.save::<()>('a', Ok(1)).await.unwrap();
     assert_eq!(repository.find(&'a').await, Some(1));
     assert_eq!(repository.find_all(&['a', 'b']).await, [('a', 1), ('b', 0)].into());

@@ -2,9 +2,12 @@
 
 use aftercommit::tracking::{INSTALL_SQL, TrackedPool};
 use aftercommit_tests::{Postgres, eventually, unique};
+use sqlx::PgPool;
 use sqlx::postgres::PgPoolOptions;
 
-use crate::support::{App, BLOG, IGNORING_CASE, as_role, connect, execute, query, scalar};
+use crate::support::{
+    App, BLOG, IGNORING_CASE, as_role, connect, database, execute, query, scalar,
+};
 
 /// Instances of different releases follow one log, so these change only with the version.
 #[tokio::test]
@@ -62,6 +65,52 @@ async fn dropping_the_schema_leaves_no_trace() {
 }
 
 #[tokio::test]
+async fn dropping_the_schema_does_not_deadlock_with_an_instance() {
+    for call in ["aftercommit.changes(NULL, NULL, false, NULL)", "aftercommit.maintain()"] {
+        let db = connect(&database(Postgres::shared(), BLOG).await).await;
+        let mut gate = db.begin().await.unwrap();
+        execute(&mut *gate, "LOCK aftercommit.history").await;
+        let drop_schema = async {
+            until_waiting(&db, 1).await;
+            execute(&db, "DROP SCHEMA aftercommit CASCADE").await;
+        };
+        let open_gate = async {
+            until_waiting(&db, 2).await;
+            gate.commit().await.unwrap();
+        };
+        tokio::join!(scalar(&db, call), drop_schema, open_gate);
+        assert_eq!(scalar(&db, "to_regnamespace('aftercommit') IS NULL").await, "true");
+    }
+}
+
+#[tokio::test]
+async fn untracking_and_then_dropping_the_schema_fails_no_write() {
+    let app = App::new(BLOG).await;
+    let mut writer = app.plain.begin().await.unwrap();
+    // It has its table, and has yet to ask for the log.
+    execute(&mut *writer, "UPDATE users SET bio = '' WHERE false").await;
+    let remove = async {
+        app.write("SELECT aftercommit.untrack(relation) FROM aftercommit.status()").await;
+        app.write("DROP SCHEMA aftercommit CASCADE").await;
+    };
+    let write = async {
+        until_waiting(&app.plain, 1).await;
+        execute(&mut *writer, "UPDATE users SET bio = 'written' WHERE id = 1").await;
+        writer.commit().await.unwrap();
+    };
+    tokio::join!(remove, write);
+    assert_eq!(scalar(&app.plain, "SELECT bio FROM users WHERE id = 1").await, "written");
+}
+
+/// Returns once this many of the database's sessions wait for a lock.
+async fn until_waiting(db: &PgPool, sessions: usize) {
+    let waiting = "SELECT count(*) FROM pg_stat_activity \
+        WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    let are_waiting = async || scalar(db, waiting).await.parse::<usize>().unwrap() >= sessions;
+    eventually("the sessions wait", are_waiting).await;
+}
+
+#[tokio::test]
 async fn writes_go_on_and_are_followed_whatever_is_altered() {
     let app = App::new("CREATE TABLE t (id int PRIMARY KEY, a int UNIQUE, b int, n int); INSERT INTO t VALUES (1, 2, 3, 0)").await;
     for (change, read, write) in [
@@ -103,9 +152,7 @@ async fn a_write_goes_on_when_the_log_is_taken_away_while_it_runs() {
         let mut gate = app.plain.begin().await.unwrap();
         execute(&mut *gate, "SELECT pg_advisory_xact_lock(7)").await;
         let meanwhile = async {
-            let waiting = "SELECT count(*) FROM pg_stat_activity \
-                WHERE datname = current_database() AND wait_event = 'advisory'";
-            eventually("the write waits", async || scalar(&app.plain, waiting).await == "1").await;
+            until_waiting(&app.plain, 1).await;
             execute(&mut *gate, change).await;
             gate.commit().await.unwrap();
         };

@@ -1,5 +1,14 @@
     -- Following the log.
 
+    -- DROP SCHEMA locks the schema and then its tables, in any order. Whoever uses several of them
+    -- calls this first, so that the two cannot deadlock. The lookup takes a shared lock on the
+    -- schema for the rest of the transaction.
+    CREATE OR REPLACE FUNCTION aftercommit.lock_schema() RETURNS void
+    LANGUAGE plpgsql STABLE AS $$
+    BEGIN
+        PERFORM pg_catalog.pg_get_object_address('schema', '{aftercommit}', '{}');
+    END $$;
+
     -- Begins a history if there is none, keeps the triggers logging, and deletes what is over a
     -- minute old. Returns the log's size in bytes.
     CREATE OR REPLACE FUNCTION aftercommit.maintain() RETURNS bigint
@@ -8,6 +17,7 @@
         old_enough pg_snapshot;
         seconds bigint := date_part('epoch', now());
     BEGIN
+        PERFORM aftercommit.lock_schema();
         IF NOT EXISTS (SELECT FROM aftercommit.history
             WHERE server = aftercommit.server() AND pg_snapshot_xmax(pruned) <= pg_snapshot_xmax(pg_current_snapshot()))
         THEN
@@ -85,12 +95,14 @@
     DECLARE
         present pg_snapshot := pg_current_snapshot();
         were_open xid8[] := ARRAY(SELECT pg_snapshot_xip(since));
-        skip bigint := coalesce(pg_sequence_last_value('aftercommit.last_skipped'), 0);
+        skip bigint;
         is_skipping boolean := false;
         kept record;
         changed bigint[];
         schema_hash text;
     BEGIN
+        PERFORM aftercommit.lock_schema();
+        skip := coalesce(pg_sequence_last_value('aftercommit.last_skipped'), 0);
         SELECT id, pruned INTO kept FROM aftercommit.history WHERE server = aftercommit.server();
         IF skip IS DISTINCT FROM known_skip THEN
             is_skipping := EXISTS (

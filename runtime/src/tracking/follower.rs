@@ -20,6 +20,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const SCHEMA_INTERVAL: Duration = Duration::from_secs(1);
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+/// A server tells its connections of new settings one by one, so a load that began after the
+/// follower saw them may still have had the old ones. All values end once more after this long.
+const RELOAD_TIME: Duration = Duration::from_secs(1);
 /// A connection that has not answered for this long is replaced.
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// A serializable reader of the log could make the application's writes fail.
@@ -56,6 +59,8 @@ struct Follower {
     connect: Connect,
     history: Option<String>,
     settings: String,
+    /// When a change of them will have reached every connection.
+    reload_ends: Option<Tick>,
     /// What this shows has been delivered.
     snapshot: Option<String>,
     skip: Option<i64>,
@@ -73,6 +78,7 @@ pub(super) async fn start(tracker: Arc<Tracker>, connect: Connect) -> Result<Tas
         connect,
         history: None,
         settings: String::new(),
+        reload_ends: None,
         snapshot: None,
         skip: None,
         schema: None,
@@ -175,7 +181,11 @@ impl Follower {
             self.next_maintenance = Tick::default();
         }
 
-        match self.reason_to_reset(&changes) {
+        let has_reloaded = self.reload_ends.take_if(|ends| *ends <= asked).is_some();
+        if self.snapshot.is_some() && changes.settings != self.settings {
+            self.reload_ends = Some(Tick::now() + RELOAD_TIME);
+        }
+        match self.reason_to_reset(&changes, has_reloaded) {
             Some(reason) if self.snapshot.is_some() => {
                 self.tracker.reset(&changes.server, reason).await
             }
@@ -197,7 +207,7 @@ impl Follower {
         Ok(())
     }
 
-    fn reason_to_reset(&self, changes: &Changes) -> Option<&'static str> {
+    fn reason_to_reset(&self, changes: &Changes, has_reloaded: bool) -> Option<&'static str> {
         if changes.history != self.history {
             Some("the database has restarted or been replaced")
         } else if changes.has_gap {
@@ -206,7 +216,7 @@ impl Follower {
             Some("writes were made while no instance followed the log")
         } else if changes.schema.is_some() && changes.schema != self.schema {
             Some("the schema has changed")
-        } else if changes.settings != self.settings {
+        } else if changes.settings != self.settings || has_reloaded {
             Some("the server's settings have changed")
         } else {
             None

@@ -123,9 +123,12 @@ async fn a_setting_that_the_server_reloads_ends_values_without_a_miss() {
             .await;
     let (read, admin) = (query("SELECT span::text FROM t"), connect(&server.url("postgres")).await);
     app.fill(&read).await;
+    let resets = app.db.stats().resets;
     execute(&admin, "ALTER SYSTEM SET IntervalStyle = iso_8601").await;
     execute(&admin, "SELECT pg_reload_conf()").await;
-    eventually("it shows", async || app.try_read(&read).await.unwrap().0 == ["P1D"]).await;
+    // The second time is for what was loaded on a connection that the reload had yet to reach.
+    eventually("all values end twice", async || app.db.stats().resets >= resets + 2).await;
+    assert_eq!(app.try_read(&read).await.unwrap().0, ["P1D"]);
 }
 
 #[tokio::test]

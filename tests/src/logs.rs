@@ -30,6 +30,8 @@ impl Logs {
                 .with_filter(Targets::new().with_target("aftercommit", Level::TRACE));
             tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))
                 .expect("another global subscriber is installed");
+            // A line that another thread first reached during that call would stay switched off.
+            tracing::callsite::rebuild_interest_cache();
         });
         let lines = Arc::default();
         CAPTURES.lock().unwrap().push(Arc::downgrade(&lines));

@@ -3,7 +3,7 @@
 use aftercommit::{CommitGuard, cacheable, should_read_primary};
 use aftercommit_tests::eventually;
 
-use crate::counting::{Database, MINUTE, Numbers, in_process, ms, with_clock};
+use crate::counting::{Database, MINUTE, Numbers, ms, with_clock};
 
 /// Whether a loader of `key` is sent to the primary. Stores nothing.
 #[cacheable(cache, key = key, skip(cache))]
@@ -115,11 +115,15 @@ async fn a_transaction_that_wrote_a_key_reads_it_from_the_primary() {
 
 #[tokio::test]
 async fn evict_again_after_evicts_exactly_once_more() {
-    let cache = Numbers::new("twice").evict_again_after(ms(300)).managed_by(&in_process().await);
+    let (manager, clock) = with_clock().await;
+    let cache = Numbers::new("twice").evict_again_after(MINUTE).managed_by(&manager);
     let database = Database::new();
     cache.evict(&1).await;
     cache.get_or_load(&1, async || 10).await;
+    assert_eq!(cache.get(&1).await, Some(10));
+    clock.advance(MINUTE);
     eventually("the second eviction", async || database.read(&cache, 1).await == 1).await;
+    clock.advance(MINUTE);
     tokio::time::sleep(ms(900)).await;
     assert_eq!(cache.get(&1).await, Some(1));
 }
@@ -128,7 +132,7 @@ async fn evict_again_after_evicts_exactly_once_more() {
 mod with_redis {
     use std::time::{Duration, Instant};
 
-    use aftercommit::{CacheManager, cache_evict};
+    use aftercommit::{CacheManager, TestClock, cache_evict};
     use aftercommit_tests::{Postgres, Redis};
     use sqlx::{PgConnection, PgPool};
 
@@ -176,11 +180,15 @@ mod with_redis {
     #[tokio::test]
     async fn the_second_eviction_reaches_other_instances() {
         let (redis, database) = (Redis::start(), Database::new());
-        let declare = || Numbers::new("twice").evict_again_after(ms(500));
-        let here = declare().managed_by(&instance(&redis.url()).await);
+        let clock = TestClock::new();
+        let here = CacheManager::builder().redis(redis.url()).timeout(ms(5_000)).clock(&clock);
+        let declare = || Numbers::new("twice").evict_again_after(MINUTE);
+        let here = declare().managed_by(&here.build().await.unwrap());
         let there = declare().managed_by(&instance(&redis.url()).await);
         here.evict(&1).await;
         there.get_or_load(&1, async || 10).await;
+        assert_eq!(there.get(&1).await, Some(10));
+        clock.advance(MINUTE);
         eventually("the second eviction", async || database.read(&there, 1).await == 1).await;
     }
 

@@ -151,7 +151,7 @@ pub struct TrackingStats {
     /// The names of rows, columns and tables that the log has brought.
     pub evictions: u64,
     /// How often all tracked values were ended: for a change of schema, a restart of the database,
-    /// or a gap in the log.
+    /// or a gap in the log. A reload of the server's settings ends them twice, a second apart.
     pub resets: u64,
     /// The latest failure to read the log, kept after it can be read again.
     pub last_error: Option<String>,

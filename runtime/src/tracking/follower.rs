@@ -59,7 +59,7 @@ struct Follower {
     connect: Connect,
     history: Option<String>,
     settings: String,
-    /// When a change of them will have reached every connection.
+    /// When a change of `settings` will have reached every connection.
     reload_ends: Option<Tick>,
     /// What this shows has been delivered.
     snapshot: Option<String>,

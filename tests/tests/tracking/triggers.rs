@@ -87,15 +87,18 @@ async fn dropping_the_schema_does_not_deadlock_with_an_instance() {
 async fn untracking_and_then_dropping_the_schema_fails_no_write() {
     let app = App::new(BLOG).await;
     let mut writer = app.plain.begin().await.unwrap();
-    // It has its table, and has yet to ask for the log.
-    execute(&mut *writer, "UPDATE users SET bio = '' WHERE false").await;
+    // It has the last table, and has yet to ask for the first and for the log.
+    execute(&mut *writer, "DELETE FROM comments WHERE false").await;
     let remove = async {
-        app.write("SELECT aftercommit.untrack(relation) FROM aftercommit.status()").await;
+        for table in ["users", "articles", "comments"] {
+            app.write(&format!("SELECT aftercommit.untrack('{table}')")).await;
+        }
         app.write("DROP SCHEMA aftercommit CASCADE").await;
     };
     let write = async {
         until_waiting(&app.plain, 1).await;
         execute(&mut *writer, "UPDATE users SET bio = 'written' WHERE id = 1").await;
+        execute(&mut *writer, "DELETE FROM comments").await;
         writer.commit().await.unwrap();
     };
     tokio::join!(remove, write);

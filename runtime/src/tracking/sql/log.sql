@@ -1,7 +1,7 @@
     -- Following the log.
 
-    -- DROP SCHEMA locks the schema and then its tables, in any order. Whoever uses several of them
-    -- calls this first, so that the two cannot deadlock. The lookup takes a shared lock on the
+    -- DROP SCHEMA locks the schema and then its tables, in any order. `maintain` and `changes` call
+    -- this first, so that they cannot deadlock with it. The lookup takes a shared lock on the
     -- schema for the rest of the transaction.
     CREATE OR REPLACE FUNCTION aftercommit.lock_schema() RETURNS void
     LANGUAGE plpgsql STABLE AS $$

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aftercommit::BusState;
-use aftercommit_tests::{Links, Proxy, Redis, eventually};
+use aftercommit_tests::{Links, Proxy, Redis, eventually, within};
 use futures_util::future::join_all;
 
 use crate::support::*;
@@ -101,11 +101,21 @@ async fn the_reply_to_a_cancelled_lone_read_goes_to_nobody_else() {
     a.warm(2, "two").await;
     earn_a_read_queue(&a, &proxy).await;
 
-    let reply = proxy.hold_reply(|request| request.is("MGET"));
-    tokio::select! {
-        _ = a.get(&1) => panic!("its reply is held"),
-        () = reply.reached() => {}
-    }
+    let cancel_a_read = async {
+        loop {
+            let reply = proxy.hold_reply(|request| request.is("MGET"));
+            tokio::select! {
+                biased;
+                // This thread has stalled, so the read was answered over another connection.
+                _ = a.get(&1) => reply.open(),
+                () = reply.reached() => return reply,
+            }
+            for _ in 0..20 {
+                a.get(&1).await;
+            }
+        }
+    };
+    let reply = within("a read to cancel", cancel_a_read).await;
     let (second, ()) = tokio::join!(a.get(&2), async { reply.open() });
     assert_eq!(second.as_deref(), Some("two"));
 }

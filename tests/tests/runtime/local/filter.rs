@@ -155,8 +155,9 @@ async fn a_periodic_rebuild_finds_an_insert_that_nobody_reported() {
     beside(rebuilds, async {
         eventually("the first rebuild", async || !passes(&cache, 2).await).await;
         table.lock().unwrap().push(2);
-        eventually("a later one", async || passes(&cache, 2).await).await;
-        assert!(!passes(&cache, 3).await);
+        // A filter whose rebuild is late passes every key.
+        let has_the_insert = async || passes(&cache, 2).await && !passes(&cache, 3).await;
+        eventually("a later one", has_the_insert).await;
     })
     .await;
 }
@@ -189,8 +190,8 @@ async fn a_filter_whose_rebuilds_fail_or_hang_stops_hiding_rows() {
             scans.fetch_add(1, SeqCst);
             if hangs { stream::pending().boxed() } else { stream::iter([Err("down")]).boxed() }
         });
-        beside(rebuilds, eventually("the filter is open", async || passes(&cache, 2).await)).await;
-        assert!(scans.load(SeqCst) > 0);
+        let is_open = async || scans.load(SeqCst) > 0 && passes(&cache, 2).await;
+        beside(rebuilds, eventually("the filter is open after a scan", is_open)).await;
     }
     assert_eq!(
         logs.containing("failing_ids").iter().filter(|line| line.contains("down")).count(),

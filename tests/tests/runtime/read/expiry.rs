@@ -168,10 +168,10 @@ async fn ten_expiries(caches: &[Numbers], expire: impl AsyncFn()) {
         }
         gate.reached().await;
         gate.open();
+        // In Redis it can have expired again by now, and then only `inspect` shows it.
         let reloaded = async || {
-            futures_util::future::join_all(caches.iter().map(|cache| cache.get(&1)))
-                .await
-                .contains(&Some(old + 1))
+            caches[0].get(&1).await == Some(old + 1)
+                || caches[0].inspect(&1).await.value == Some((old + 1).to_string())
         };
         eventually("the reload has landed", reloaded).await;
         assert_eq!(gate.arrivals(), 1);

@@ -112,7 +112,7 @@ async fn an_error_is_neither_stored_nor_shared(site: Site) {
 
 async fn a_forgotten_load_holds_others_up_for_load_wait_at_most(site: Site) {
     let cache = numbers().managed_by(&site.builder().load_wait(ms(200)).build().await.unwrap());
-    let gate = Gate::new();
+    let (gate, start) = (Gate::new(), Instant::now());
     let mut forgotten = pin!(cache.get_or_load(&1, async || {
         gate.pass().await;
         0
@@ -122,9 +122,8 @@ async fn a_forgotten_load_holds_others_up_for_load_wait_at_most(site: Site) {
         () = gate.reached() => {}
     }
 
-    let (row, start) = (Row::new(1), Instant::now());
-    assert_eq!(row.read(&cache).await, 1);
-    assert!((ms(190)..ms(10_000)).contains(&start.elapsed()));
+    assert_eq!(Row::new(1).read(&cache).await, 1);
+    assert!((ms(200)..ms(10_000)).contains(&start.elapsed()));
     assert_eq!(cache.get(&1).await, Some(1), "later callers need not wait");
 }
 

@@ -18,6 +18,10 @@ async fn earn_a_read_queue(a: &Instance, proxy: &Proxy) {
         proxy.connections(Links::All) > before
     })
     .await;
+    settle_into_lone_reads(a).await;
+}
+
+async fn settle_into_lone_reads(a: &Instance) {
     for _ in 0..20 {
         a.get(&1).await;
     }
@@ -110,9 +114,7 @@ async fn the_reply_to_a_cancelled_lone_read_goes_to_nobody_else() {
                 _ = a.get(&1) => reply.open(),
                 () = reply.reached() => return reply,
             }
-            for _ in 0..20 {
-                a.get(&1).await;
-            }
+            settle_into_lone_reads(&a).await;
         }
     };
     let reply = within("a read to cancel", cancel_a_read).await;
@@ -133,9 +135,7 @@ async fn a_lone_read_whose_connection_stalls_or_closes_is_answered_over_another(
         assert_eq!(a.get(&1).await.as_deref(), Some("old"));
     }
     reply.open();
-    for _ in 0..20 {
-        a.get(&1).await;
-    }
+    settle_into_lone_reads(&a).await;
     redis.run(&["CLIENT", "KILL", "TYPE", "normal"]);
     assert_eq!(a.get(&1).await.as_deref(), Some("old"));
     assert_eq!(a.manager.stats().store_errors, 0);

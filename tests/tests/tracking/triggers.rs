@@ -109,7 +109,7 @@ async fn untracking_and_then_dropping_the_schema_fails_no_write() {
 async fn until_waiting(db: &PgPool, sessions: usize) {
     let waiting = "SELECT count(*) FROM pg_stat_activity \
         WHERE datname = current_database() AND wait_event_type = 'Lock'";
-    let are_waiting = async || scalar(db, waiting).await.parse::<usize>().unwrap() >= sessions;
+    let are_waiting = async || scalar(db, waiting).await == sessions.to_string();
     eventually("the sessions wait", are_waiting).await;
 }
 
